@@ -1,0 +1,46 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import hypothesis
+import keras
+import pytest
+import tensorflow as tf
+
+# Logical devices can only be set before TensorFlow starts.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0],
+    [tf.config.LogicalDeviceConfiguration()] * 2,
+)
+tf.config.experimental.enable_tensor_float_32_execution(False)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_keras_settings():
+    keras.utils.set_random_seed(0)
+    yield
+    keras.config.set_floatx("float32")
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def float64():
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
+
+
+@pytest.fixture(params=["eager", "graph", "xla"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def strategy():
+    """Two replicas. TensorFlow copes with only one such object per process."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])

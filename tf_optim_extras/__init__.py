@@ -1,0 +1,1 @@
+"""The training tools that Keras lacks."""

@@ -1,0 +1,1 @@
+"""Drivers that minimise one deterministic loss."""

@@ -1,0 +1,1 @@
+"""Flat tensors in, flat tensors out: flattening, line search, curvature, norms."""

@@ -1,0 +1,77 @@
+"""Variables as one vector, and back."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def backing(variable: Any) -> tf.Variable:
+    """Return the `tf.Variable` behind a Keras or TF variable."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def dense(gradient: Any) -> tf.Tensor:
+    """Return a gradient as a tensor. Repeated sparse indices are summed."""
+    return tf.convert_to_tensor(gradient)
+
+
+class Layout:
+    """The place of each variable in a flat vector: in order, each row-major.
+
+    The vector is float64 if any variable is, and otherwise float32.
+
+    Args:
+        variables: distinct floating-point Keras or TF variables.
+        stitch: join with `tf.dynamic_stitch`, and not with `tf.concat`. Both
+            give the same vector, but XLA's time to compile a stitch grows with
+            the number of elements.
+    """
+
+    def __init__(self, variables: Sequence[Any], stitch: bool = False) -> None:
+        self.variables = [backing(variable) for variable in variables]
+        self.sizes = [math.prod(variable.shape) for variable in self.variables]
+        self.size = sum(self.sizes)
+        dtypes = {variable.dtype for variable in self.variables}
+        self.dtype = tf.float64 if tf.float64 in dtypes else tf.float32
+        #: The machine epsilon of the least precise variable.
+        self.epsilon = max(map(epsilon, dtypes))
+        self._stitch = stitch
+
+    def flatten(self, parts: Sequence[Any]) -> tf.Tensor:
+        """Join one tensor per variable. `None` counts as zeros."""
+        flat = [
+            tf.zeros([size], self.dtype)
+            if part is None
+            else tf.reshape(tf.cast(dense(part), self.dtype), [size])
+            for part, size in zip(parts, self.sizes, strict=True)
+        ]
+        if not self._stitch:
+            return tf.concat(flat, 0)
+        indices = tf.split(tf.range(self.size), self.sizes)
+        return tf.ensure_shape(tf.dynamic_stitch(indices, flat), [self.size])
+
+    def unflatten(self, vector: tf.Tensor) -> list[tf.Tensor]:
+        """Split `vector` into tensors with the variables' shapes and dtypes."""
+        parts = tf.split(vector, self.sizes)
+        return [
+            tf.cast(tf.reshape(part, variable.shape), variable.dtype)
+            for part, variable in zip(parts, self.variables, strict=True)
+        ]
+
+    def read(self) -> tf.Tensor:
+        """Return the variables' values."""
+        return self.flatten(self.variables)
+
+    def write(self, vector: tf.Tensor) -> None:
+        """Assign `vector` to the variables."""
+        for variable, part in zip(self.variables, self.unflatten(vector), strict=True):
+            variable.assign(part)
+
+
+def epsilon(dtype: tf.DType) -> float:
+    """Return the distance from 1 to the next number of a floating-point dtype."""
+    bits = {tf.float64: 52, tf.float32: 23, tf.float16: 10, tf.bfloat16: 7}
+    return 2.0 ** -bits[tf.as_dtype(dtype)]
