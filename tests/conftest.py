@@ -1,4 +1,6 @@
+import importlib
 import os
+import pathlib
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -44,3 +46,11 @@ def mode(request):
 def strategy():
     """Two replicas. TensorFlow copes with only one such object per process."""
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path):
+    """Imports an example by name. Files that it writes land in `tmp_path`."""
+    monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[1] / "examples")
+    monkeypatch.chdir(tmp_path)
+    return importlib.import_module
