@@ -1,0 +1,112 @@
+"""What the schedules share: reading a step, and calling other people's schedules.
+
+Rates are computed in float64, where every step below 2⁵³ is exact, and rounded
+to Keras's float type once at the end.
+"""
+
+import re
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_optim_extras import _checks
+
+LearningRateSchedule = keras.optimizers.schedules.LearningRateSchedule
+
+# Above this many steps, tracing a loop is quicker than running it eagerly.
+_EAGER_LOOP_LIMIT = 100
+_SCOPE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_./-]*")
+
+
+class Schedule(LearningRateSchedule):
+    """A schedule that takes steps of any shape and numeric type."""
+
+    name: str | None = None
+
+    def __call__(self, step: Any) -> tf.Tensor:
+        """Return the rate at each 0-based `step`, in `keras.config.floatx()`."""
+        with tf.name_scope(self.name or "learning_rate"):
+            return tf.cast(self._rate(as_step(step)), keras.config.floatx())
+
+    def _rate(self, step: tf.Tensor) -> tf.Tensor:
+        """Return float64 rates for int64 or float64 steps."""
+        raise NotImplementedError
+
+
+def float64(value: Any) -> tf.Tensor:
+    """Convert without the detour through float32 that `tf.cast` takes."""
+    return tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether `value` is a tensor, or a TensorFlow or Keras variable."""
+    return isinstance(value, keras.Variable) or tf.is_tensor(value)
+
+
+def as_step(step: Any, name: str = "step") -> tf.Tensor:
+    """Return integer steps as int64 and all others as float64."""
+    given = step
+    step = tf.convert_to_tensor(step) if is_tensor(step) else np.asarray(step)
+    kind = np.dtype(getattr(step.dtype, "as_numpy_dtype", step.dtype)).kind
+    if kind not in "iuf":
+        raise TypeError(
+            f"`{name}` must be a number, or an array, tensor or variable of "
+            f"numbers. Received: {name}={given!r}"
+        )
+    if not tf.is_symbolic_tensor(step):
+        values = np.asarray(step)
+        if not np.all(np.isfinite(values) & (values >= 0)):
+            raise ValueError(
+                f"`{name}` counts from 0 and must be finite and not negative. "
+                f"Received: {name}={values}"
+            )
+    return tf.cast(tf.convert_to_tensor(step), tf.float64 if kind == "f" else tf.int64)
+
+
+def check_name(name: Any) -> str | None:
+    """Return a name that `tf.name_scope` accepts in a graph too."""
+    if name is None or (isinstance(name, str) and _SCOPE_NAME.fullmatch(name)):
+        return name
+    raise ValueError(
+        "`name` must be None or a string of letters, digits and `_.-/` that starts "
+        f"with a letter or digit. Received: name={name!r}"
+    )
+
+
+def check_schedule(name: str, value: Any) -> Any:
+    """Return `value` as a Keras schedule or a constant float rate."""
+    _checks.not_legacy(name, value)
+    if isinstance(value, LearningRateSchedule):
+        return value
+    try:
+        return _checks.real(name, value, at_least=0)
+    except TypeError:
+        raise TypeError(
+            f"`{name}` must be a number or an instance of "
+            "`keras.optimizers.schedules.LearningRateSchedule`. To use a function, "
+            f"call it from a subclass's `__call__`. Received: {name}={value!r}"
+        ) from None
+
+
+def evaluate(schedule: Any, step: tf.Tensor) -> tf.Tensor:
+    """Return the float64 rates of a constant or any schedule, shaped like `step`."""
+    if isinstance(schedule, float):
+        return tf.fill(tf.shape(step), float64(schedule))
+    if type(schedule).__call__ is Schedule.__call__:
+        return schedule._rate(step)
+
+    def one(step: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(float64(schedule(step)), [])
+
+    def each() -> tf.Tensor:
+        # Other schedules need only handle a scalar, as optimizers pass no more.
+        rates = tf.map_fn(one, tf.reshape(step, [-1]), fn_output_signature=tf.float64)
+        return tf.reshape(rates, tf.shape(step))
+
+    if step.shape.rank == 0:
+        return one(step)
+    if tf.executing_eagerly() and step.shape.num_elements() > _EAGER_LOOP_LIMIT:
+        return tf.function(each).get_concrete_function()()
+    return each()
