@@ -29,28 +29,38 @@ class Alarm:
     def __init__(self, message: str) -> None:
         self.message = message
         self._set = _replica_local(0, tf.int64)
+        self._strategy = tf.distribute.get_strategy()
 
     @property
     def is_set(self) -> tf.Tensor:
         """Whether a compiled step has met the error since the last `check`."""
         return tf.convert_to_tensor(self._set) > 0
 
-    def raise_if(self, condition: tf.Tensor) -> None:
-        """Report the error if the scalar `condition` holds."""
+    def raise_if(self, condition: tf.Tensor) -> tf.Tensor:
+        """Report the error if the scalar `condition` holds, and return `condition`.
+
+        In a graph, whatever depends on the result waits for the assertion.
+        """
         if tf.executing_eagerly():
             if condition:
                 raise ValueError(self.message)
-            return
+            return tf.constant(False)
         assertions = []
         if not _internals.in_xla():
             assertions.append(tf.debugging.Assert(~condition, [self.message]))
         with tf.control_dependencies(assertions):
             self._set.assign(tf.cast(self.is_set | condition, tf.int64))
+            return tf.identity(condition)
 
     def check(self) -> None:
         """Raise and clear an error that a compiled step left behind."""
-        if tf.executing_eagerly() and self.is_set:
-            self._set.assign(tf.constant(0, tf.int64))
+        if not tf.executing_eagerly():
+            return
+        # Local copies only: one worker may check without the others.
+        copies = self._strategy.experimental_local_results(self._set)
+        if any(copy.numpy() for copy in copies):
+            for copy in copies:
+                copy.assign(0)
             raise ValueError(self.message)
 
 
@@ -92,8 +102,7 @@ class LossInbox:
         elif self._dtype is None:
             raise ValueError(self.alarm.message)
         else:
-            present = tf.convert_to_tensor(self._fresh) > 0
-            self.alarm.raise_if(~present)
+            present = ~self.alarm.raise_if(tf.convert_to_tensor(self._fresh) == 0)
             loss = tf.cast(tf.convert_to_tensor(self._loss), self._dtype)
         if self._dtype is not None:
             self._fresh.assign(tf.constant(0, tf.int64))
@@ -101,8 +110,8 @@ class LossInbox:
 
 
 def _scalar(loss: Any) -> tf.Tensor:
-    if not tf.is_tensor(loss):
-        loss = tf.convert_to_tensor(loss, dtype_hint=tf.float64)
+    if type(loss) in (int, float):
+        loss = tf.constant(loss, tf.float64)
     loss = tf.stop_gradient(tf.convert_to_tensor(loss))
     if loss.shape.num_elements() not in (1, None) or not loss.dtype.is_floating:
         raise ValueError(
