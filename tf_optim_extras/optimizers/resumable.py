@@ -11,6 +11,10 @@ import tensorflow as tf
 from tf_optim_extras import _checks
 
 FORMAT_VERSION = 1
+_ADVICE = (
+    "Use the model and optimizer arguments that it was saved with. To keep only "
+    "the weights, load them before you compile the model."
+)
 
 
 @dataclass
@@ -19,7 +23,11 @@ class _Ledger:
 
     variables: dict[str, Any] = field(default_factory=dict)
     initial: dict[str, Any] = field(default_factory=dict)
+    #: The names of the variables that `build` made.
+    from_build: set[str] = field(default_factory=set)
+    #: Loaded state that waits for `build`.
     held: dict[str, np.ndarray] | None = None
+    #: Why `build` refused the held state.
     misfit: str | None = None
 
 
@@ -34,6 +42,7 @@ class ResumableOptimizer(keras.optimizers.Optimizer):
 
     #: Files open only into an optimizer of the same kind.
     _kind: str
+    built: bool
 
     def __init__(self, **kwargs: Any) -> None:
         if keras.config.backend() != "tensorflow":
@@ -75,9 +84,15 @@ class ResumableOptimizer(keras.optimizers.Optimizer):
         with tf.init_scope():
             self._build_state(list(variables))
             super().build(list(variables))
+            added = {k: v for k, v in self._state_by_name().items() if k not in before}
+            ledger.from_build = set(added)
+            for variable in added.values():
+                # A `tf.train.Checkpoint` that waited has filled only the first.
+                first, *others = _copies(variable)
+                for copy in others:
+                    copy.assign(first)
             if ledger.held is None:
                 return
-            added = {k: v for k, v in self._state_by_name().items() if k not in before}
             try:
                 self._restore(ledger.held, added)
             except ValueError as error:
@@ -93,60 +108,94 @@ class ResumableOptimizer(keras.optimizers.Optimizer):
         stock = [v for v in super().variables if id(v) not in ours]
         return {f"keras_{i}": v for i, v in enumerate(stock)} | named
 
+    def _state_after_build(self) -> dict[str, np.ndarray]:
+        """The values that `build` gave its variables."""
+        state, initial = self._state_by_name(), self._ledger.initial
+        return {
+            name: np.full(
+                tuple(state[name].shape),
+                initial.get(name, 0),
+                tf.as_dtype(state[name].dtype).as_numpy_dtype,
+            )
+            for name in self._ledger.from_build
+        }
+
     def save_own_variables(self, store: Any) -> None:
         """Write the state, or the loaded state that still waits for `build`."""
-        entries = dict(self._ledger.held or {})
-        built = self.built or bool(entries)
-        entries |= {k: v.numpy() for k, v in self._state_by_name().items()}
+        held = self._ledger.held
+        state = self._state_by_name()
+        if self._ledger.misfit:
+            state = {k: state[k] for k in state.keys() - self._ledger.from_build}
+        entries = {name: v.numpy() for name, v in state.items()} | (held or {})
         entries["format_version"] = np.int64(FORMAT_VERSION)
         entries["kind"] = np.frombuffer(self._kind.encode(), np.uint8)
-        entries["built"] = np.int64(built)
-        for name, value in entries.items():
-            store[name] = value
+        entries["built"] = np.int64(self.built or held is not None)
+        for name in sorted(entries):
+            store[name] = entries[name]
 
     def load_own_variables(self, store: Any) -> None:
         """Read the state. What needs `build` first is held until then."""
         saved = {name: np.array(store[name]) for name in list(store.keys())}
-        if "kind" not in saved or saved.pop("kind").tobytes() != self._kind.encode():
+        header = {k: saved.pop(k, None) for k in ("kind", "format_version", "built")}
+        kind, version, saved_built = header.values()
+        foreign = kind is not None and kind.tobytes() != self._kind.encode()
+        if foreign or all(entry is None for entry in header.values()):
             _checks.warn(
                 f"The file holds no {self._kind} state: it was saved with another "
                 "optimizer or with none. The weights are loaded, and the optimizer "
                 "is left as it was."
             )
             return
-        version = int(saved.pop("format_version"))
-        if version > FORMAT_VERSION:
+        if version is not None and version > FORMAT_VERSION:
             raise ValueError(
                 f"The optimizer state has format {version}, but this release reads "
                 f"formats up to {FORMAT_VERSION}. Upgrade {_checks.PACKAGE}."
             )
-        saved_built = bool(saved.pop("built"))
-        state = self._state_by_name()
-        if self.built and not saved_built:
-            initial = self._ledger.initial
-            saved = {
-                name: np.full(v.shape, initial.get(name, 0), v.numpy().dtype)
-                for name, v in state.items()
-            } | saved
-        held = None
-        if saved_built and not self.built:
+        if missing := [name for name, entry in header.items() if entry is None]:
+            raise ValueError(
+                f"The saved {self._kind} state is damaged: `{missing[0]}` is absent. "
+                "Use another copy of the file."
+            )
+        ledger, state, held = self._ledger, self._state_by_name(), None
+        complete = self.built or ledger.misfit is not None
+        if complete and not saved_built:
+            saved = self._state_after_build() | saved
+        if saved_built and not complete:
             held = {name: saved.pop(name) for name in saved.keys() - state.keys()}
         self._restore(saved, state)
-        self._ledger.held = held
+        self.built, ledger.held, ledger.misfit = complete, held, None
+
+    def _check_fit(self, saved: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        """Raise unless `saved` has exactly the names and shapes of `state`."""
+        for name in sorted(saved.keys() | state.keys()):
+            value, variable = saved.get(name), state.get(name)
+            is_vector = value is not None and value.ndim == 1
+            if is_vector and getattr(variable, "resizable", False):
+                continue
+            found, expected = _describe(value), _describe(variable)
+            if found != expected:
+                known_as = "" if variable is None else f" ({variable.name})"
+                raise self._misfit(
+                    f"its `{name}`{known_as} is {found}, but this optimizer's is "
+                    f"{expected}"
+                )
+
+    def _misfit(self, reason: str) -> ValueError:
+        return ValueError(
+            f"The saved {self._kind} state does not fit: {reason}. {_ADVICE}"
+        )
 
     def _restore(self, saved: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         """Assign all of `saved` to `state`, or nothing if any part does not fit."""
-        for name in sorted(saved.keys() | state.keys()):
-            found, expected = _describe(saved.get(name)), _describe(state.get(name))
-            if found != expected:
-                raise ValueError(
-                    f"The saved {self._kind} state does not fit: its `{name}` is "
-                    f"{found}, but this optimizer's is {expected}. Use the model and "
-                    "optimizer arguments that it was saved with. To keep only the "
-                    "weights, load them and then compile with a new optimizer."
-                )
+        self._check_fit(saved, state)
         for name, variable in state.items():
-            variable.assign(saved[name])
+            for copy in _copies(variable):
+                copy.assign(np.asarray(saved[name], copy.dtype.as_numpy_dtype))
+
+
+def _copies(variable: keras.Variable) -> Sequence[tf.Variable]:
+    """Each replica's copy. Inside `strategy.run`, `assign` reaches only one."""
+    return tf.distribute.get_strategy().experimental_local_results(variable.value)
 
 
 def _describe(value: Any) -> str:
