@@ -1,0 +1,138 @@
+"""What a wrapper must know about the Keras optimizer inside it.
+
+Keras has no public API for gradient accumulators, nor TensorFlow for whether a
+branch may hold an update. Those uses are confined to this module.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_optim_extras import _checks
+from tf_optim_extras.numerics import norms
+from tf_optim_extras.optimizers.resumable import ResumableOptimizer
+
+
+def check(optimizer: Any, clipping: bool) -> None:
+    """Refuse an optimizer that would go wrong inside `ScheduledOptimizer`."""
+    _checks.not_legacy("inner_optimizer", optimizer)
+    name = type(optimizer).__name__
+    if getattr(optimizer, "needs_loss", False):
+        raise ValueError(
+            f"`inner_optimizer` must work from gradients alone, but {name} needs the "
+            "loss. Use it without ScheduledOptimizer."
+        )
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise TypeError(
+            "`inner_optimizer` must be a Keras optimizer that works from gradients "
+            "alone, such as `keras.optimizers.Adam()`. "
+            f"Received: inner_optimizer={optimizer!r}"
+        )
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or (
+        clipping and optimizer.loss_scale_factor is not None
+    ):
+        raise ValueError(
+            "Loss scaling (`LossScaleOptimizer` or `loss_scale_factor`) inside "
+            "ScheduledOptimizer would make it clip scaled gradients and count "
+            "skipped steps. Put it outside: "
+            "`LossScaleOptimizer(ScheduledOptimizer(optimizer))`. With mixed "
+            "precision, `model.compile` does that for you."
+        )
+    if hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers"):
+        raise ValueError(
+            f"`inner_optimizer` must have one rate of its own, but {name} wraps other "
+            "optimizers, which could make two schedules at once. Wrap the innermost "
+            "optimizer instead."
+        )
+
+
+def state_by_name(optimizer: Any) -> dict[str, Any]:
+    """Return the variables: ours by name, and Keras's by number as it saves them."""
+    if isinstance(optimizer, ResumableOptimizer):
+        return optimizer._state_by_name()
+    return {str(i): variable for i, variable in enumerate(optimizer.variables)}
+
+
+def trained_variables(optimizer: Any) -> list[Any]:
+    """Return the variables that the optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def has_stepped(optimizer: Any) -> bool:
+    """Whether the optimizer has taken any gradients, even for a micro-step."""
+    return bool(optimizer._iterations.numpy())
+
+
+def is_gradient(gradient: Any, variable: Any) -> bool:
+    """False for `None`, and for float8 statistics, which travel as gradients."""
+    overwritten = getattr(variable, "overwrite_with_gradient", False)
+    return gradient is not None and not overwritten
+
+
+class Accumulation:
+    """The optimizer's gradient accumulators, just before it takes `gradients`."""
+
+    def __init__(
+        self, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]
+    ) -> None:
+        optimizer._check_variables_are_known(variables)
+        self._optimizer = optimizer
+        self._steps = optimizer.gradient_accumulation_steps
+        self._slots = [optimizer._get_variable_index(v) for v in variables]
+        #: Whether this micro-step completes an update.
+        self.due = (optimizer._iterations.value + 1) % self._steps == 0
+        #: The gradients of that update. Keras averages over micro-steps.
+        self.mean = [
+            (tf.convert_to_tensor(g) + total) / self._steps
+            for g, total in zip(gradients, self._totals(), strict=True)
+        ]
+
+    def _totals(self) -> list[Any]:
+        return [self._optimizer._accumulated_gradients[i].value for i in self._slots]
+
+    def scale(self, factor: tf.Tensor) -> None:
+        """Multiply what has accumulated so far."""
+        for total in self._totals():
+            total.assign(norms.scale(total, factor))
+
+    def discard(self) -> None:
+        """Forget this update's earlier micro-steps."""
+        for total in self._optimizer._accumulated_gradients:
+            total.assign(tf.zeros(total.shape, total.dtype))
+        self._optimizer._iterations.assign_sub(self._steps - 1)
+
+
+def sum_over_replicas(gradients: Sequence[Any]) -> Sequence[Any]:
+    """Return the gradients that the inner optimizer will arrive at."""
+    context = tf.distribute.get_replica_context()
+    if context is None or context.num_replicas_in_sync == 1:
+        return gradients
+    tensors = [
+        g if isinstance(g, tf.IndexedSlices) else tf.convert_to_tensor(g)
+        for g in gradients
+    ]
+    return context.all_reduce(tf.distribute.ReduceOp.SUM, tensors)
+
+
+def branch(
+    condition: tf.Tensor, if_true: Callable[[], None], if_false: Callable[[], None]
+) -> None:
+    """`tf.cond` for branches that update variables. Replicas must agree on it."""
+    if tf.__internal__.distribute.strategy_supports_no_merge_call():
+        tf.cond(condition, if_true, if_false)
+        return
+
+    # An update waits for all replicas, which it cannot do inside one replica's
+    # branch. So branch once, across replicas, and run them again from there.
+    def across(strategy: Any, condition: Any, *branches: Any) -> None:
+        def run(function_per_replica: Any) -> None:
+            strategy.run(lambda function: function(), args=(function_per_replica,))
+
+        first = strategy.experimental_local_results(condition)[0]
+        tf.cond(first, lambda: run(branches[0]), lambda: run(branches[1]))
+
+    tf.distribute.get_replica_context().merge_call(
+        across, args=(condition, if_true, if_false)
+    )
