@@ -1,0 +1,71 @@
+"""A callback that hides the line search from the rest of `model.fit`."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_optim_extras.numerics import engine, stepwise
+from tf_optim_extras.optimizers.quasi_newton import QuasiNewton, Run
+
+
+class QuasiNewtonMonitor(keras.callbacks.Callback):
+    """Makes `model.fit` with a quasi-Newton optimizer show accepted points only.
+
+    Between steps the weights are otherwise the next point that the line search
+    will try. With this callback, validation, checkpoints and the epoch's logged
+    loss belong to the last accepted point, `fit` stops when the run has ended,
+    and mini-batches are refused at once under XLA too. List it first.
+
+    Example:
+
+    >>> x = np.linspace(-1, 1, 20)[:, None]
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    >>> model.compile(optimizer=toe.LBFGS(tolerance=1e-5), loss="mse")
+    >>> history = model.fit(x, 3 * x, batch_size=len(x), epochs=1000, verbose=0,
+    ...                     callbacks=[toe.QuasiNewtonMonitor()])
+    >>> len(history.epoch) < 20
+    True
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._moves: tuple[Run, Any, Any] | None = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        optimizer = self.model.optimizer
+        if not isinstance(optimizer, QuasiNewton):
+            raise ValueError(
+                "QuasiNewtonMonitor needs a model compiled with LBFGS, BFGS, SSBFGS or "
+                f"SSBroyden, but its optimizer is {type(optimizer).__name__}. Remove "
+                "the callback, or compile with one of those."
+            )
+        if optimizer.built:
+            optimizer._run.suspend()
+
+    def _move(self, to_trial: bool) -> None:
+        run = self.model.optimizer._run
+        if self._moves is None or self._moves[0] is not run:
+            traced = (
+                tf.function(move, autograph=False).get_concrete_function()
+                for move in (run.show_accepted, run.show_trial)
+            )
+            self._moves = (run, next(traced), next(traced))
+        self._moves[2 if to_trial else 1]()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self.model.optimizer.built:
+            self._move(to_trial=True)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        optimizer = self.model.optimizer
+        self._move(to_trial=False)
+        optimizer._raise_pending()
+        run = optimizer._run
+        confirmed = run.phase.numpy() >= stepwise.FIRST_TRIAL
+        if confirmed and run.state.status.numpy() != engine.RUNNING:
+            self.model.stop_training = True
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if logs and "loss" in logs:
+            logs["loss"] = float(self.model.optimizer._run.state.value.numpy())

@@ -1,0 +1,64 @@
+"""Which of a loss's arguments are fed to its trace, and which are part of it."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_optim_extras.numerics.flatten import Layout
+
+
+def as_tuple(args: Any) -> tuple[Any, ...]:
+    """Check the `args` argument."""
+    if not isinstance(args, tuple | list):
+        raise TypeError(
+            f"`args` must be a tuple of arguments for the loss, but it is a "
+            f"{type(args).__name__}. Write a single argument as `args=(value,)`."
+        )
+    return tuple(args)
+
+
+class Arguments:
+    """Splits arguments into `tensors`, which are fed, and `fixed` values.
+
+    Tensors, arrays and Python floats are fed. A Python float takes the
+    variables' dtype; with `cast`, so do floating-point NumPy arrays, as they
+    would beside a tensor in eager code.
+    """
+
+    def __init__(self, args: tuple[Any, ...], layout: Layout, cast: bool) -> None:
+        self._structure = args
+        leaves = tf.nest.flatten(args)
+        self._fed = [_as_tensor(leaf, layout.dtype, cast) for leaf in leaves]
+        self._leaves = leaves
+        self.tensors = [tensor for tensor in self._fed if tensor is not None]
+        self.fixed = [x for x, t in zip(leaves, self._fed, strict=True) if t is None]
+
+    def signature(self) -> tuple[Any, ...]:
+        """Return the nesting, shapes and dtypes, in hashable form."""
+        places = [tensor is None for tensor in self._fed]
+        nesting = repr(tf.nest.pack_sequence_as(self._structure, places))
+        return nesting, *map(tf.type_spec_from_value, self.tensors)
+
+    def packed(self, tensors: list[Any]) -> tuple[Any, ...]:
+        """Return the arguments, with `tensors` in place of those that are fed."""
+        feed = iter(tensors)
+        leaves = [
+            leaf if tensor is None else next(feed)
+            for leaf, tensor in zip(self._leaves, self._fed, strict=True)
+        ]
+        return tf.nest.pack_sequence_as(self._structure, leaves)
+
+
+def _as_tensor(leaf: Any, dtype: tf.DType, cast: bool) -> Any:
+    if isinstance(leaf, np.ndarray | np.generic):
+        if cast and leaf.dtype.kind == "f":
+            return tf.constant(np.asarray(leaf, dtype.as_numpy_dtype))
+        return None if leaf.dtype == object else tf.convert_to_tensor(leaf)
+    if isinstance(leaf, float):
+        return tf.constant(leaf, dtype)
+    if isinstance(leaf, keras.Variable | tf.Variable):
+        return None
+    fed = tf.is_tensor(leaf) or isinstance(leaf, tf.distribute.DistributedValues)
+    return leaf if fed else None
