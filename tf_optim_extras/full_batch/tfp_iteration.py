@@ -1,0 +1,215 @@
+"""What happens around each of TFP's iterations: accept, retry or stop."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_optim_extras.full_batch.tfp_methods import Iterate, Method
+from tf_optim_extras.numerics.engine import PATIENCE, ROUNDING, Evaluation
+from tf_optim_extras.numerics.tensors import count, dot, largest, scalar, select, times
+
+RUNNING = 0
+SMALL_GRADIENT = 1
+SMALL_STEP = 2
+SMALL_RELATIVE_DECREASE = 3
+SMALL_DECREASE = 4
+NO_LOWER_POINT = 5
+NON_FINITE = 6
+STOPPED = 7
+NOISY = 8
+
+#: Searches with fresh curvature that may follow a fruitless one.
+RETRIES = 3
+_SHORTER = 2.0**-10
+# TFP's curvature condition is 0.9. The margin allows for rounding in the step.
+_FLATTENED = 0.95
+
+Evaluate = Callable[[tf.Tensor], Evaluation]
+
+
+class Plan(NamedTuple):
+    """The settings that shape the graph."""
+
+    method: Method
+    stopping_condition: Callable[..., Any] | None
+
+
+class Settings(NamedTuple):
+    """The settings that are fed to it, under TFP's names."""
+
+    tolerance: tf.Tensor
+    x_tolerance: tf.Tensor
+    f_relative_tolerance: tf.Tensor
+    f_absolute_tolerance: tf.Tensor
+    max_line_search_iterations: tf.Tensor
+    epsilon: tf.Tensor  # Of the least precise of the loss and the variables.
+
+
+class State(NamedTuple):
+    point: tf.Tensor
+    value: tf.Tensor
+    gradient: tf.Tensor
+    gradient_norm: tf.Tensor
+    status: tf.Tensor
+    curvature: tuple[tf.Tensor, ...]
+    pairs: tf.Tensor
+    rescale: tf.Tensor  # Whether the first pair scales BFGS's matrix.
+    # TFP's first step is the gradient, so it is shown the loss times `unit`.
+    unit: tf.Tensor
+    ceiling: tf.Tensor  # The loss at the start, which no iterate may exceed.
+    lowest: tf.Tensor
+    idle: tf.Tensor  # Iterations since `lowest` fell.
+    failures: tf.Tensor  # Fruitless searches since then.
+    predicted: tf.Tensor  # The decrease that the curvature expected and missed.
+    iterations: tf.Tensor
+    evaluations: tf.Tensor
+
+
+def initial(point: tf.Tensor, curvature: tuple[tf.Tensor, ...], rescale: bool) -> State:
+    """Return a state that awaits `restart`."""
+    real, whole = scalar(0.0), count(0)
+    return State(
+        *(point, real, point, real, whole, curvature, whole, tf.constant(rescale)),
+        *(scalar(1.0), real, real, whole, whole, real, whole, whole),
+    )
+
+
+def restart(plan: Plan, settings: Settings, state: State, found: Evaluation) -> State:
+    """Go on from `found`, with the curvature of `state`."""
+    # TFP holds the loss in the dtype of the weights.
+    value, norm = (
+        scalar(tf.cast(found.value, found.point.dtype)),
+        largest(found.gradient),
+    )
+    finite = tf.math.is_finite(value) & tf.math.is_finite(norm)
+    endings = [(norm <= settings.tolerance, SMALL_GRADIENT), (~finite, NON_FINITE)]
+    return state._replace(
+        point=found.point,
+        value=value,
+        gradient=found.gradient,
+        gradient_norm=norm,
+        status=_status(plan, endings),
+        ceiling=value,
+        lowest=value,
+        idle=count(0),
+        failures=count(0),
+        predicted=scalar(0.0),
+    )
+
+
+def iterate(
+    plan: Plan, settings: Settings, evaluate: Evaluate, terms: int, state: State
+) -> tuple[State, tf.Tensor]:
+    """Run one line search. Returns the loss's named terms too, if it was accepted."""
+    new = _search(plan, settings, evaluate, state)
+    blank = tf.zeros([terms], tf.float64)
+    if not terms:
+        return new, blank
+    # TFP keeps nothing of an evaluation but the value and the gradient.
+    moved = new.iterations > state.iterations
+    values = tf.cond(moved, lambda: evaluate(new.point).terms, lambda: blank)
+    return new._replace(evaluations=new.evaluations + tf.cast(moved, tf.int64)), values
+
+
+def _search(plan: Plan, settings: Settings, evaluate: Evaluate, old: State) -> State:
+    method, unit = plan.method, old.unit
+
+    def function(point: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        found = evaluate(point)
+        value = tf.cast(unit * found.value, method.dtype)
+        gradient = times(unit, found.gradient)
+        # TFP backs away from +inf, but gives up at NaN and takes -inf for a minimum.
+        finite = tf.math.is_finite(value) & (largest(gradient) < math.inf)
+        finite &= largest(found.point) < math.inf
+        return tf.where(finite, value, math.inf), tf.where(finite, gradient, 0)
+
+    value, gradient = tf.cast(unit * old.value, method.dtype), times(unit, old.gradient)
+    start = Iterate(old.point, value, gradient, old.curvature)
+    end, failed, evaluations = method.step(
+        function, start, old.pairs, old.rescale, settings.max_line_search_iterations
+    )
+    value, gradient = scalar(end.value) / unit, times(1 / unit, end.gradient)
+    step, norm = end.point - old.point, largest(gradient)
+    slope = dot(start.gradient, step)
+    # TFP also reports success when its interval has shrunk to nothing.
+    wolfe = ~failed & (slope < 0) & (dot(end.gradient, step) >= _FLATTENED * slope)
+
+    level = ROUNDING * settings.epsilon
+    lower = value < old.lowest
+    # Where rounding hides the decrease, the gradient can still lead the way.
+    limit = tf.minimum(old.ceiling, old.lowest + level * tf.abs(old.lowest))
+    accepted = lower | (wolfe & (value <= limit) & (old.idle < PATIENCE))
+    accepted &= tf.math.is_finite(value + norm + largest(step)) & (largest(step) > 0)
+    lower &= accepted
+    decrease, size = old.value - value, tf.abs(old.value)
+    new = old._replace(
+        point=tf.where(accepted, end.point, old.point),
+        value=tf.where(accepted, value, old.value),
+        gradient=tf.where(accepted, gradient, old.gradient),
+        gradient_norm=tf.where(accepted, norm, old.gradient_norm),
+        lowest=tf.where(lower, value, old.lowest),
+        idle=tf.where(lower, count(0), old.idle + tf.cast(accepted, tf.int64)),
+        failures=tf.where(lower, count(0), old.failures + tf.cast(~accepted, tf.int64)),
+        predicted=select(
+            accepted & (decrease > level * size), scalar(0), old.predicted
+        ),
+        iterations=old.iterations + tf.cast(accepted, tf.int64),
+        evaluations=old.evaluations + evaluations,
+    )
+
+    # A retry's short step, or a tolerance at rounding level, proves nothing.
+    telling = accepted & wolfe & ((old.pairs > 0) | (unit == 1))
+
+    def within(change: tf.Tensor, tolerance: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+        return telling & (tf.abs(change) <= tolerance) & (tolerance > level * scale)
+
+    relative = settings.f_relative_tolerance * size
+    endings = [
+        (new.failures > RETRIES, NO_LOWER_POINT),
+        (within(decrease, settings.f_absolute_tolerance, size), SMALL_DECREASE),
+        (within(decrease, relative, size), SMALL_RELATIVE_DECREASE),
+        (within(largest(step), settings.x_tolerance, largest(old.point)), SMALL_STEP),
+        (new.gradient_norm <= settings.tolerance, SMALL_GRADIENT),
+    ]
+    new = new._replace(status=_status(plan, endings))
+    return tf.cond(
+        accepted & wolfe,
+        lambda: new._replace(curvature=end.curvature, pairs=old.pairs + 1),
+        lambda: _reset(method, new, start, accepted),
+    )
+
+
+def _reset(method: Method, state: State, start: Iterate, accepted: tf.Tensor) -> State:
+    """Forget the curvature, and choose the length of the next first step."""
+    steepest = state.pairs == 0
+    expected = tf.abs(method.quadratic_form(start)) / (2 * state.unit)
+    missed = ~accepted & ~steepest & (expected > state.predicted)
+    tried = tf.minimum(largest(start.gradient), 1)
+    length = tf.where(steepest & ~accepted, _SHORTER * tried, scalar(1.0))
+    return state._replace(
+        curvature=method.blank(),
+        pairs=count(0),
+        rescale=tf.constant(True),
+        unit=_power_of_two(length / state.gradient_norm, method.dtype),
+        predicted=tf.where(missed, expected, state.predicted),
+    )
+
+
+def _power_of_two(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Round down to a factor that changes no digit, and whose inverse `dtype` holds."""
+    bound = 2.0 ** (1000 if dtype == tf.float64 else 120)
+    bits = tf.bitcast(tf.clip_by_value(value, 1 / bound, bound), tf.int64)
+    return tf.bitcast(bits - bits % 2**52, tf.float64)
+
+
+def _status(plan: Plan, endings: list[tuple[tf.Tensor, int]]) -> tf.Tensor:
+    status = count(RUNNING)
+    for holds, code in endings:  # Later entries win.
+        status = tf.where(holds, count(code), status)
+    if plan.stopping_condition is None:
+        return status
+    running, failed = status == RUNNING, status >= NO_LOWER_POINT
+    asked = tf.reduce_all(plan.stopping_condition(~running & ~failed, failed))
+    return tf.where(running & asked, count(STOPPED), status)

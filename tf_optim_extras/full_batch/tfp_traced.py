@@ -1,0 +1,135 @@
+"""A TFP solver's whole run as ops in the user's own `tf.function`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_optim_extras.full_batch import tfp_iteration, tfp_options, tfp_verdict
+from tf_optim_extras.full_batch.objective import Objective
+from tf_optim_extras.full_batch.tfp_iteration import RUNNING, Plan, Settings, State
+from tf_optim_extras.numerics.tensors import count
+from tf_optim_extras.result import Result
+
+#: A graph's history has a fixed size. It holds this many iterations at most.
+HISTORY_LENGTH = 100_000
+
+
+class _Record(NamedTuple):
+    """Where one traced run leaves its outcome."""
+
+    settings: Settings
+    state: State  # Of variables, without the curvature.
+    names: tuple[str, ...]
+    rows: tf.Variable
+
+
+class TracedRuns:
+    """Traces a solver's runs, and knows which of them was executed last."""
+
+    def __init__(self) -> None:
+        self._records: list[_Record] = []
+        with tf.init_scope():
+            self._last = tf.Variable(count(-1), trainable=False)
+
+    def trace(
+        self,
+        plan: Plan,
+        options: dict[str, Any],
+        objective: Objective,
+        max_iterations: int,
+        jit_compile: bool,
+    ) -> None:
+        """Add a run to the graph that is being built."""
+        layout = objective.layout
+        evaluate = _concrete(
+            lambda point: objective.evaluate(point, objective.args),
+            tf.TensorSpec([layout.size], layout.dtype),
+        )
+        record = self._new_record(options, objective, max_iterations)
+        terms, spare = len(record.names) - 1, record.rows.shape[0] - 1
+
+        def run() -> None:
+            settings = tfp_options.settings(options, objective)
+
+            def body(old: State) -> list[State]:
+                new, values = tfp_iteration.iterate(
+                    plan, settings, evaluate, terms, old
+                )
+                # The row of a fruitless search is overwritten or never read.
+                place = tf.reshape(tf.minimum(old.iterations, spare), [1, 1])
+                row = tf.concat([new.value[None], values], 0)
+                record.rows.scatter_nd_update(place, row[None])
+                return [new]
+
+            state = tfp_options.initial_state(options, plan, layout.read())
+            state = tfp_iteration.restart(plan, settings, state, evaluate(state.point))
+            (state,) = tf.while_loop(
+                lambda s: (s.status == RUNNING) & (s.iterations < max_iterations),
+                body,
+                [state._replace(evaluations=count(1))],
+                parallel_iterations=1,
+            )
+            state = tfp_verdict.examine(settings, evaluate, state)
+            layout.write(state.point)
+            tf.nest.map_structure(
+                lambda variable, value: variable.assign(value),
+                record.state,
+                state._replace(curvature=()),
+            )
+            self._last.assign(len(self._records) - 1)
+
+        if jit_compile:
+            tf.function(run, jit_compile=True, autograph=False)()
+        else:
+            run()
+
+    def _new_record(
+        self, options: dict[str, Any], objective: Objective, max_iterations: int
+    ) -> _Record:
+        def variable(value: tf.Tensor) -> tf.Variable:
+            return tf.Variable(value, trainable=False)
+
+        layout, names = objective.layout, ("loss", *objective.facts.term_names)
+        length = min(max_iterations, HISTORY_LENGTH) + 1
+        with tf.init_scope():
+            state = tfp_iteration.initial(
+                tf.zeros([layout.size], layout.dtype), (), True
+            )
+            record = _Record(
+                tfp_options.settings(options, objective),
+                tf.nest.map_structure(variable, state),
+                names,
+                variable(tf.zeros([length, len(names)], tf.float64)),
+            )
+        self._records.append(record)
+        return record
+
+    def forget(self) -> None:
+        """Note that a run outside any graph is now the latest."""
+        self._last.assign(-1)
+
+    def result(self, method: str) -> Result | None:
+        """Return the last executed run's result, unless it has been forgotten."""
+        last = int(self._last.numpy())
+        if last < 0:
+            return None
+        settings, variables, names, rows = self._records[last]
+        state = tf.nest.map_structure(tf.convert_to_tensor, variables)
+        columns = rows.numpy()[:-1][: int(state.iterations)].T.tolist()
+        return Result(
+            method,
+            *tfp_verdict.judge(settings, state),
+            loss=float(state.value),
+            gradient_norm=float(state.gradient_norm),
+            iterations=int(state.iterations),
+            evaluations=int(state.evaluations),
+            history=dict(zip(names, columns, strict=True)),
+        )
+
+
+def _concrete(function: Callable[..., Any], spec: tf.TensorSpec) -> Any:
+    try:
+        return tf.function(function, autograph=False).get_concrete_function(spec)
+    except tf.errors.OperatorNotAllowedInGraphError:
+        return tf.function(function).get_concrete_function(spec)
