@@ -173,6 +173,20 @@ def test_non_finite_norm_skips_the_whole_update(mode):
     assert (optimizer.skipped_steps, optimizer.get_lr()) == (2, 3)
 
 
+class UntrackedMomentum(keras.optimizers.Optimizer):
+    def __init__(self):
+        super().__init__(1.0)
+        self.velocity = tf.Variable([0.0, 0.0])
+
+    def update_step(self, gradient, variable, learning_rate):
+        variable.assign_sub(learning_rate * self.velocity.assign_add(gradient))
+
+
+def test_skipping_spares_state_that_keras_does_not_list(mode):
+    step = stepper(toe.ScheduledOptimizer(UntrackedMomentum(), None, None, 9), mode)
+    assert [step(1, 2), step(np.nan, 2), step(0, 0)] == [[-1, -2], [-1, -2], [-2, -4]]
+
+
 def test_without_clipping_the_norm_is_reported_and_nothing_is_skipped():
     optimizer = toe.ScheduledOptimizer(SGD(1.0, loss_scale_factor=2.0))
     step = stepper(optimizer, "eager")

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_optim_extras import _checks
+from tf_optim_extras import _checks, _internals
 from tf_optim_extras.numerics import norms
 from tf_optim_extras.optimizers.resumable import ResumableOptimizer
 
@@ -80,28 +80,26 @@ class Accumulation:
         optimizer._check_variables_are_known(variables)
         self._optimizer = optimizer
         self._steps = optimizer.gradient_accumulation_steps
-        self._slots = [optimizer._get_variable_index(v) for v in variables]
+        slots = [optimizer._get_variable_index(v) for v in variables]
+        self._slots = set(slots)
         #: Whether this micro-step completes an update.
         self.due = (optimizer._iterations.value + 1) % self._steps == 0
         #: The gradients of that update. Keras averages over micro-steps.
         self.mean = [
-            (tf.convert_to_tensor(g) + total) / self._steps
-            for g, total in zip(gradients, self._totals(), strict=True)
+            (tf.convert_to_tensor(g) + optimizer._accumulated_gradients[i].value)
+            / self._steps
+            for g, i in zip(gradients, slots, strict=True)
         ]
 
-    def _totals(self) -> list[Any]:
-        return [self._optimizer._accumulated_gradients[i].value for i in self._slots]
-
-    def scale(self, factor: tf.Tensor) -> None:
-        """Multiply what has accumulated so far."""
-        for total in self._totals():
-            total.assign(norms.scale(total, factor))
-
-    def discard(self) -> None:
-        """Forget this update's earlier micro-steps."""
-        for total in self._optimizer._accumulated_gradients:
-            total.assign(tf.zeros(total.shape, total.dtype))
-        self._optimizer._iterations.assign_sub(self._steps - 1)
+    def scale_or_discard(self, factor: tf.Tensor, keep: tf.Tensor) -> None:
+        """Multiply what has accumulated or, unless `keep`, forget those steps."""
+        for i, variable in enumerate(self._optimizer._accumulated_gradients):
+            total = (
+                norms.scale(variable.value, factor) if i in self._slots else variable
+            )
+            variable.value.assign(tf.where(keep, total, 0))
+        forgotten = tf.cast(~keep, tf.int64) * (self._steps - 1)
+        self._optimizer._iterations.assign_sub(forgotten)
 
 
 def sum_over_replicas(gradients: Sequence[Any]) -> Sequence[Any]:
@@ -116,23 +114,33 @@ def sum_over_replicas(gradients: Sequence[Any]) -> Sequence[Any]:
     return context.all_reduce(tf.distribute.ReduceOp.SUM, tensors)
 
 
-def branch(
-    condition: tf.Tensor, if_true: Callable[[], None], if_false: Callable[[], None]
-) -> None:
-    """`tf.cond` for branches that update variables. Replicas must agree on it."""
-    if tf.__internal__.distribute.strategy_supports_no_merge_call():
-        tf.cond(condition, if_true, if_false)
-        return
+def run_if(condition: tf.Tensor, update: Callable[[], None], dense: bool) -> None:
+    """Let `update` change variables only if `condition` holds, on all replicas.
 
+    `dense` says that it rewrites its variables whole.
+    """
+    if dense and _internals.in_xla() and not tf.distribute.has_strategy():
+        # Under XLA a branch is slow, while selecting the old or new value fuses
+        # with the update. Tracing finds every variable, tracked by Keras or not.
+        traced = tf.function(update, autograph=False).get_concrete_function()
+        before = [variable.read_value() for variable in traced.variables]
+        traced()
+        for variable, old in zip(traced.variables, before, strict=True):
+            variable.assign(tf.where(condition, variable, old))
+    elif tf.__internal__.distribute.strategy_supports_no_merge_call():
+        tf.cond(condition, update, _nothing)
+    else:
+        tf.distribute.get_replica_context().merge_call(_run_if, (condition, update))
+
+
+def _run_if(strategy: Any, condition: Any, update_per_replica: Any) -> None:
     # An update waits for all replicas, which it cannot do inside one replica's
     # branch. So branch once, across replicas, and run them again from there.
-    def across(strategy: Any, condition: Any, *branches: Any) -> None:
-        def run(function_per_replica: Any) -> None:
-            strategy.run(lambda function: function(), args=(function_per_replica,))
+    def run() -> None:
+        strategy.run(lambda update: update(), args=(update_per_replica,))
 
-        first = strategy.experimental_local_results(condition)[0]
-        tf.cond(first, lambda: run(branches[0]), lambda: run(branches[1]))
+    tf.cond(strategy.experimental_local_results(condition)[0], run, _nothing)
 
-    tf.distribute.get_replica_context().merge_call(
-        across, args=(condition, if_true, if_false)
-    )
+
+def _nothing() -> None:
+    pass

@@ -226,33 +226,27 @@ class ScheduledOptimizer(OptimizerWrapper):
         norm = norms.global_norm(inner.sum_over_replicas(whole))
         if optimizer.loss_scale_factor is not None:
             norm /= optimizer.loss_scale_factor
-        # A micro-step that completes no update is neither clipped nor skipped.
-        judged = norm if window is None else tf.where(window.due, norm, 0)
-
-        def step() -> None:
-            clipped = list(grads)
-            if limit:
-                factor = norms.clip_factor(judged, limit)
-                for i in used:
-                    clipped[i] = norms.scale(grads[i], factor)
-                if window is not None:
-                    window.scale(factor)
-            optimizer.apply(clipped, variables)
-            if self._rates is not None:
-                self._rates.advance(None if window is None else window.due)
-
-        def skip() -> None:
-            self._skipped.value.assign_add(1)
-            if window is not None:
-                window.discard()
-
+        # Whether the weights move, where that is not certain.
+        updated = None if window is None else window.due
         if limit:
-            inner.branch(tf.math.is_finite(judged), step, skip)
+            # A micro-step that completes no update is neither clipped nor skipped.
+            judged = norm if window is None else tf.where(window.due, norm, 0)
+            finite, factor = tf.math.is_finite(judged), norms.clip_factor(judged, limit)
+            for i in used:
+                grads[i] = norms.scale(grads[i], factor)
+            if window is not None:
+                window.scale_or_discard(factor, finite)
+            dense = not any(isinstance(g, tf.IndexedSlices) for g in grads)
+            inner.run_if(finite, lambda: optimizer.apply(grads, variables), dense)
+            self._skipped.value.assign_add(tf.cast(~finite, tf.int64), read_value=False)
+            updated = finite if updated is None else updated & finite
         else:
-            step()
+            optimizer.apply(grads, variables)
         if window is not None:
             norm = tf.where(window.due, norm, self._norm.value)
         self._norm.value.assign(norm, read_value=False)
+        if self._rates is not None:
+            self._rates.advance(updated)
 
     def _check_fit(self, saved: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         super()._check_fit(saved, state)
