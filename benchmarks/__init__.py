@@ -1,0 +1,1 @@
+"""Benchmarks against other optimizers. See `python -m benchmarks --help`."""

@@ -1,0 +1,152 @@
+"""Runs contestants in processes of their own, strictly one at a time."""
+
+import contextlib
+import json
+import math
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+ROOT = pathlib.Path(__file__).parents[1]
+_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "JAX_PLATFORMS": "cpu",
+    "KERAS_BACKEND": "tensorflow",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+}
+_PEER_MODULES = ("with_torch.", "with_optax.")
+
+
+class BenchmarkError(Exception):
+    """A measurement that could not be made, or that would not be fair."""
+
+
+class Entry(NamedTuple):
+    """A class in `contestants`, as "module.Class", and the budget of one run."""
+
+    path: str
+    iterations: int
+    options: dict[str, Any]
+
+
+class Worker:
+    """The near end of one `benchmarks.worker` process."""
+
+    def __init__(self, python: str, entry: Entry, log: Any) -> None:
+        self.entry, self._log = entry, log
+        self._process = subprocess.Popen(
+            [python, "-m", "benchmarks.worker"],
+            cwd=ROOT,
+            env=os.environ | _ENVIRONMENT,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+        )
+
+    def send(self, request: str, *arguments: Any) -> None:
+        print(json.dumps([request, arguments]), file=self._process.stdin, flush=True)
+
+    def receive(self) -> Any:
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        self._log.seek(0)
+        log = self._log.read().decode(errors="replace")[-3000:]
+        raise BenchmarkError(f"{self.entry.path} {self.entry.options} failed:\n{log}")
+
+    def ask(self, request: str, *arguments: Any) -> Any:
+        self.send(request, *arguments)
+        return self.receive()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+@dataclass
+class Timing:
+    """A contestant's first call, which compiles, and its warm runs."""
+
+    first: dict[str, Any]
+    variant: Any
+    runs: list[dict[str, Any]] = field(default_factory=list)
+
+    def per(self, count: str = "iterations") -> float:
+        """Return the median of the seconds per iteration, or per evaluation."""
+        return statistics.median(run["seconds"] / run[count] for run in self.runs)
+
+    @property
+    def evaluations_per_iteration(self) -> float:
+        return statistics.median(r["evaluations"] / r["iterations"] for r in self.runs)
+
+
+@dataclass
+class Arena:
+    """The settings of a benchmark run, and the versions that it has met."""
+
+    peers_python: str = sys.executable
+    quick: bool = False
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def budget(self, iterations: int) -> int:
+        return max(iterations // 20, 2) if self.quick else iterations
+
+    def repeats(self, count: int) -> range:
+        return range(1 if self.quick else count)
+
+    @contextlib.contextmanager
+    def workers(self, entries: dict[str, Entry]) -> Iterator[dict[str, Worker]]:
+        """Start a process for each entry. They load together, and then sit idle."""
+        with contextlib.ExitStack() as stack:
+            workers = {}
+            for name, entry in entries.items():
+                peer = entry.path.startswith(_PEER_MODULES)
+                python = self.peers_python if peer else sys.executable
+                log = stack.enter_context(tempfile.TemporaryFile())
+                workers[name] = Worker(python, entry, log)
+                stack.callback(workers[name].close)
+                workers[name].send("create", entry.path, entry.options)
+            for worker in workers.values():
+                self.versions = worker.receive() | self.versions
+            yield workers
+
+    def warm_up(self, workers: dict[str, Worker]) -> dict[str, Timing]:
+        """Time a short first call of each worker, and let it pick its best variant."""
+        timings = {}
+        for name, worker in workers.items():
+            short = max(self.budget(worker.entry.iterations) // 10, 2)
+            timings[name] = Timing(worker.ask("time", short), worker.ask("tune", short))
+        return timings
+
+    def race(
+        self, entries: dict[str, Entry], repeats: int, same_start: bool = True
+    ) -> dict[str, Timing]:
+        """Time the entries in turn, in an order that reverses every round."""
+        with self.workers(entries) as workers:
+            timings = self.warm_up(workers)
+            if same_start:
+                check_same_start(workers)
+            order = list(workers)
+            for _ in self.repeats(repeats):
+                for name in order:
+                    budget = self.budget(entries[name].iterations)
+                    run = workers[name].ask("time", budget)
+                    if not run["iterations"] or not math.isfinite(run["loss"] or 0):
+                        raise BenchmarkError(f"{name} did not optimize: {run}")
+                    timings[name].runs.append(run)
+                order.reverse()
+        return timings
+
+
+def check_same_start(workers: dict[str, Worker]) -> None:
+    """Raise unless all the workers have the same loss at the start."""
+    losses = {name: worker.ask("initial_loss") for name, worker in workers.items()}
+    known = [loss for loss in losses.values() if loss is not None]
+    if not all(math.isclose(loss, known[0], rel_tol=1e-10) for loss in known):
+        raise BenchmarkError(f"The initial losses differ: {losses}")

@@ -1,0 +1,66 @@
+"""The problems, as seeded NumPy arrays that every framework starts from.
+
+fit     a 2-32-32-1 tanh network, mean squared error to sin(3a)·cos(2b)
+pinn    a 2-20-20-20-1 tanh network, mean squared residual of Burgers' equation;
+        every framework takes its derivatives by nested reverse mode
+big     ½ Σ dᵢxᵢ², with d log-spaced from 1 to 1e4
+update  the optimizer's step alone, on 4.2 million float32 weights
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+VISCOSITY = 0.01 / np.pi
+
+
+class Workload(NamedTuple):
+    name: str
+    #: For a network: kernel, bias, kernel, bias and so on.
+    weights: list[np.ndarray]
+    data: tuple[np.ndarray, ...]
+    history: int
+
+    def flat(self) -> np.ndarray:
+        return np.concatenate([w.ravel() for w in self.weights])
+
+    def unflatten(self, vector, reshape):
+        """Slice any framework's flat vector into the shapes of the weights."""
+        ends = itertools.accumulate(w.size for w in self.weights)
+        return [
+            reshape(vector[end - w.size : end], w.shape)
+            for w, end in zip(self.weights, ends, strict=True)
+        ]
+
+
+def make(name: str, size: int | None = None) -> Workload:
+    """Return a workload. `size` replaces its rows, or the parameters of "big"."""
+    rng = np.random.default_rng(0)
+    if name == "fit":
+        weights = _network(rng, 2, 32, 32, 1)
+        x = rng.uniform(-1, 1, (size or 256, 2))
+        y = np.sin(3 * x[:, :1]) * np.cos(2 * x[:, 1:])
+        return Workload(name, weights, (x, y), history=20)
+    if name == "pinn":
+        weights, shape = _network(rng, 2, 20, 20, 20, 1), (size or 2000, 1)
+        data = rng.uniform(-1, 1, shape), rng.uniform(0, 1, shape)
+        return Workload(name, weights, data, history=50)
+    if name == "big":
+        scales = np.logspace(0, 4, size or 10**6)
+        return Workload(name, [np.ones_like(scales)], (scales,), history=10)
+    raise ValueError(f"Unknown workload {name!r}: choose 'fit', 'pinn' or 'big'.")
+
+
+def _network(rng, *widths):
+    weights = []
+    for n_in, n_out in itertools.pairwise(widths):
+        limit = np.sqrt(6 / (n_in + n_out))
+        weights += [rng.uniform(-limit, limit, (n_in, n_out)), np.zeros(n_out)]
+    return weights
+
+
+def update_gradients() -> list[list[np.ndarray]]:
+    """Three sets of gradients. Used in turn, their signs both hold and flip."""
+    rng, shapes = np.random.default_rng(0), [(512, 512), (512,)] * 16
+    return [[rng.standard_normal(s, np.float32) for s in shapes] for _ in range(3)]
