@@ -207,6 +207,14 @@ def test_rates_are_read_at_shares_of_the_fall(offset):
     np.testing.assert_allclose(read, [-3.8, -3, -2.3], atol=0.01)
 
 
+@pytest.mark.parametrize("after", [[4, 0.95, 1.5], [1.5, 4, 2]])
+def test_a_fall_after_a_spike_is_ignored(after):
+    exponents = np.linspace(-8, 2, 201)
+    losses = np.interp(exponents, [-4, -2, -1.5, 0, 1, 2], [2, 1, 1, *after])
+    found = range_curve.read_curve(10**exponents, losses, diverged=False)
+    assert 1e-3 < found.bounds[1] < 1e-2
+
+
 def test_noise_is_not_read_as_a_fall():
     losses = np.random.default_rng(0).normal(1, 0.1, 100)
     with pytest.warns(UsageWarning, match="did not clearly fall"):

@@ -93,16 +93,20 @@ def read_curve(
         return RangeTestResult(rates, losses, high / 3, (high / 10, high))
     lag = max(2, len(losses) // 10)
     drops = smooth[:-lag] - smooth[lag:]
-    if not diverged and drops[-1] > drops.max() / 2:
+    if not diverged and best >= len(drops) and drops[-1] > drops.max() / 2:
         _checks.warn(
             f"The loss was still falling fast at the last rate, {rates[-1]:.2g}, so "
             "the suggestion may be too low. Raise `end`."
         )
 
+    # Only the first descent counts: after a spike the loss may fall again, at
+    # rates that are far too high.
+    bottom = int(np.argmax(smooth <= level - _HIGH * fall))
+
     def rate_at(share: float) -> float:
-        """The rate at which the curve last crosses that share, before its minimum."""
+        """The rate at which the curve last crosses that share in that descent."""
         target = level - share * fall
-        above = np.flatnonzero(smooth[:best] > target)
+        above = np.flatnonzero(smooth[:bottom] > target)
         if not above.size:
             return float(rates[0])
         i = above[-1]

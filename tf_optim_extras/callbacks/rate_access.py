@@ -86,13 +86,11 @@ class HostRate:
         self.check()
         self._rate = HostScalar(optimizer.learning_rate)
         self.largest = float(np.finfo(self._rate.dtype).max)
-        count = optimizer.iterations
-        # With accumulation, `iterations` is computed afresh on each access.
-        self._count = HostScalar(count) if isinstance(count, keras.Variable) else None
+        # `iterations` is this variable, but under accumulation it is divided with
+        # ops that are too slow to run after every step.
+        self._steps = HostScalar(self._layers[-1].variables[0])
+        self.steps_per_update = self._layers[-1].gradient_accumulation_steps or 1
         self._exact = self._rounded = math.nan
-        self.steps_per_update = math.prod(
-            layer.gradient_accumulation_steps or 1 for layer in self._layers
-        )
 
     def check(self) -> None:
         """Refuse an optimizer whose rate something else decides."""
@@ -106,9 +104,7 @@ class HostRate:
 
     def count(self) -> int:
         """Return the number of updates so far."""
-        if self._count is None:
-            return int(self.optimizer.iterations.numpy())
-        return int(self._count.read())
+        return int(self._steps.read()) // self.steps_per_update
 
     def get(self) -> float:
         """Return the rate last set here, unless something else has set another."""
@@ -129,20 +125,17 @@ class HostRate:
 
     def last_step_updated(self) -> bool:
         """Infer from the optimizer's state whether its last step was an update."""
-        if not self.count():
+        steps = int(self._steps.read())
+        if not steps or steps % self.steps_per_update:
             return False
         for layer in self._layers:
-            period = layer.gradient_accumulation_steps
-            # An optimizer's first variable counts its steps, micro-steps included.
-            if period and layer.variables[0].numpy() % period:
-                return False
             clips = isinstance(layer, ScheduledOptimizer) and layer.max_grad_norm
             if clips and not math.isfinite(layer.last_grad_norm):
                 return False
             scales = isinstance(layer, keras.optimizers.LossScaleOptimizer)
             if scales and layer.built and layer.step_counter.numpy() == 0:
                 # The counter also restarts when the scale grows.
-                if self._layers[-1].variables[0].numpy() >= layer.dynamic_growth_steps:
+                if steps >= layer.dynamic_growth_steps:
                     _checks.warn(
                         f"{self._user} cannot tell whether loss scaling skipped the "
                         "step before its first call, and assumes so. Call "

@@ -10,10 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule
 
 from tf_optim_extras import _checks
-
-LearningRateSchedule = keras.optimizers.schedules.LearningRateSchedule
 
 # Above this many steps, tracing a loop is quicker than running it eagerly.
 _EAGER_LOOP_LIMIT = 100

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import keras
 import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule
 
 from tf_optim_extras import _checks
 from tf_optim_extras.schedules.base import (
-    LearningRateSchedule,
     Schedule,
     check_schedule,
     evaluate,
