@@ -50,6 +50,25 @@ def test_dropping_keeps_a_rate_set_by_hand_and_none_that_was_never_applied():
     assert probe.rates(2) == [0.25, 0.25]
 
 
+class NumPyRamp(keras.optimizers.schedules.LearningRateSchedule):
+    """XLA cannot compile this one."""
+
+    def __call__(self, step):
+        return tf.numpy_function(lambda step: step + 1.0, [step], tf.float64)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "period"),
+    [(toe.LinearWarmup(1e6 + 1, 1_000_000, 1.0), 1_000_000), (NumPyRamp(), 10_001)],
+)
+def test_long_tables(schedule, period):
+    probe, store = Probe(), {}
+    probe.optimizer.set_scheduler(schedule, period)
+    probe.optimizer.save_own_variables(store)
+    np.testing.assert_array_equal(store["rate_table"], np.arange(period) + 1)
+    assert probe.rates(2) == [1, 2]
+
+
 def test_float64_rates_are_exact(float64):
     probe = Probe(toe.LinearWarmup(0.1, 1, 0.3), mode="graph")
     assert probe.rates(2) == [0.3, 0.1]

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_optim_extras import _checks, _internals
+from tf_optim_extras import _checks
 from tf_optim_extras.numerics import norms
 from tf_optim_extras.optimizers.resumable import ResumableOptimizer
 
@@ -114,20 +114,9 @@ def sum_over_replicas(gradients: Sequence[Any]) -> Sequence[Any]:
     return context.all_reduce(tf.distribute.ReduceOp.SUM, tensors)
 
 
-def run_if(condition: tf.Tensor, update: Callable[[], None], dense: bool) -> None:
-    """Let `update` change variables only if `condition` holds, on all replicas.
-
-    `dense` says that it rewrites its variables whole.
-    """
-    if dense and _internals.in_xla() and not tf.distribute.has_strategy():
-        # Under XLA a branch is slow, while selecting the old or new value fuses
-        # with the update. Tracing finds every variable, tracked by Keras or not.
-        traced = tf.function(update, autograph=False).get_concrete_function()
-        before = [variable.read_value() for variable in traced.variables]
-        traced()
-        for variable, old in zip(traced.variables, before, strict=True):
-            variable.assign(tf.where(condition, variable, old))
-    elif tf.__internal__.distribute.strategy_supports_no_merge_call():
+def run_if(condition: tf.Tensor, update: Callable[[], None]) -> None:
+    """`tf.cond` for a branch that updates variables. Replicas must agree on it."""
+    if tf.__internal__.distribute.strategy_supports_no_merge_call():
         tf.cond(condition, update, _nothing)
     else:
         tf.distribute.get_replica_context().merge_call(_run_if, (condition, update))

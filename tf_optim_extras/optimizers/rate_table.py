@@ -1,5 +1,6 @@
 """A schedule as data, which a traced graph or a checkpoint can take in."""
 
+import contextlib
 from typing import Any
 
 import keras
@@ -9,6 +10,8 @@ from keras.optimizers.schedules import LearningRateSchedule
 
 #: The most rates that a table may hold: 8 MB, in memory and in every saved file.
 MAX_RATES = 1_000_000
+#: From about this many rates on, XLA saves more time than it takes to compile.
+_WORTH_COMPILING = 10_000
 
 
 class RateTable(keras.Variable):
@@ -55,19 +58,7 @@ def tabulate(schedule: LearningRateSchedule, count: int) -> np.ndarray:
             f"{MAX_RATES:,} rates, but this one needs {count:,}. Give a shorter "
             "`scheduler_period`, or pass the scheduler to the constructor."
         )
-    if count == 1:
-        rates = rate_at(schedule, tf.constant(0, tf.int64)).numpy().reshape(1)
-    else:
-        # One step at a time, since not every schedule takes a vector.
-        def all_rates() -> tf.Tensor:
-            return tf.map_fn(
-                lambda step: rate_at(schedule, step),
-                tf.range(count, dtype=tf.int64),
-                fn_output_signature=tf.float64,
-            )
-
-        with tf.device("CPU:0"):
-            rates = tf.function(all_rates).get_concrete_function()().numpy()
+    rates = _evaluate(schedule, count)
     bad = np.flatnonzero(~(np.isfinite(rates) & (rates >= 0)))
     if bad.size:
         raise ValueError(
@@ -75,3 +66,27 @@ def tabulate(schedule: LearningRateSchedule, count: int) -> np.ndarray:
             f"{type(schedule).__name__} gives {rates[bad[0]]:g} at step {bad[0]}."
         )
     return rates
+
+
+def _evaluate(schedule: LearningRateSchedule, count: int) -> np.ndarray:
+    if count == 1:
+        return rate_at(schedule, tf.constant(0, tf.int64)).numpy().reshape(1)
+
+    # One step at a time, since not every schedule takes a vector.
+    def all_rates() -> tf.Tensor:
+        return tf.map_fn(
+            lambda step: rate_at(schedule, step),
+            tf.range(count, dtype=tf.int64),
+            fn_output_signature=tf.float64,
+        )
+
+    def run(jit_compile: bool) -> np.ndarray:
+        function = tf.function(all_rates, jit_compile=jit_compile)
+        with tf.device("CPU:0"):
+            return function.get_concrete_function()().numpy()
+
+    if count > _WORTH_COMPILING:
+        # If the fault is the schedule's, and not XLA's, the graph raises it too.
+        with contextlib.suppress(tf.errors.OpError):
+            return run(jit_compile=True)
+    return run(jit_compile=False)

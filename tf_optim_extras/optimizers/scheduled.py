@@ -231,13 +231,17 @@ class ScheduledOptimizer(OptimizerWrapper):
         if limit:
             # A micro-step that completes no update is neither clipped nor skipped.
             judged = norm if window is None else tf.where(window.due, norm, 0)
-            finite, factor = tf.math.is_finite(judged), norms.clip_factor(judged, limit)
-            for i in used:
-                grads[i] = norms.scale(grads[i], factor)
+            finite = tf.math.is_finite(judged)
             if window is not None:
-                window.scale_or_discard(factor, finite)
-            dense = not any(isinstance(g, tf.IndexedSlices) for g in grads)
-            inner.run_if(finite, lambda: optimizer.apply(grads, variables), dense)
+                window.scale_or_discard(norms.clip_factor(judged, limit), finite)
+
+            def clip_and_apply() -> None:
+                factor, clipped = norms.clip_factor(judged, limit), list(grads)
+                for i in used:
+                    clipped[i] = norms.scale(grads[i], factor)
+                optimizer.apply(clipped, variables)
+
+            inner.run_if(finite, clip_and_apply)
             self._skipped.value.assign_add(tf.cast(~finite, tf.int64), read_value=False)
             updated = finite if updated is None else updated & finite
         else:
