@@ -251,7 +251,7 @@ class TFPSolver:
                         "value in a `tf.Variable`, or pass trace_function=False."
                     )
 
-        return Reports(1, report, finish, recheck=False)
+        return Reports(1, report, recheck=False, finish=finish)
 
     def _trace(
         self,

@@ -19,6 +19,7 @@ NO_LOWER_POINT = 5
 NON_FINITE = 6
 STOPPED = 7
 NOISY = 8
+UNBOUNDED = 9
 
 #: Searches with fresh curvature that may follow a fruitless one.
 RETRIES = 3
@@ -168,6 +169,8 @@ def _search(plan: Plan, settings: Settings, evaluate: Evaluate, old: State) -> S
     relative = settings.f_relative_tolerance * size
     endings = [
         (new.failures > RETRIES, NO_LOWER_POINT),
+        # Going on would only creep along the edge of overflow.
+        (lower & ~wolfe & (value < -math.sqrt(method.dtype.max)), UNBOUNDED),
         (within(decrease, settings.f_absolute_tolerance, size), SMALL_DECREASE),
         (within(decrease, relative, size), SMALL_RELATIVE_DECREASE),
         (within(largest(step), settings.x_tolerance, largest(old.point)), SMALL_STEP),

@@ -74,8 +74,12 @@ def judge(settings: Settings, state: State) -> Verdict:
             f"The last iteration's {what} is within the `{name}` of "
             f"{float(getattr(settings, name)):.3g}.",
         )
-    if value < -math.sqrt(state.point.dtype.max):
-        return verdict.stalled("The loss is probably unbounded below.")
+    if status == iteration.UNBOUNDED:
+        return Verdict(
+            "stalled",
+            f"The loss has fallen to {value:.3g} without flattening, so it is probably "
+            "unbounded below. Check its sign.",
+        )
     epsilon = float(settings.epsilon)
     point, gradient = state.point.numpy(), state.gradient.numpy()
     rounding = verdict.rounding_error(value, point, gradient, epsilon)
