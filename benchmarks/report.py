@@ -144,6 +144,8 @@ def plot(curves: dict[str, list], path: pathlib.Path) -> None:
         ax.loglog(*zip(*points, strict=True), label=label, **style)
     ax.set(xlabel="seconds, after compiling", ylabel="loss")
     ax.set_title("Fitting sin(3a)·cos(2b) with a 2-32-32-1 network, float64")
+    # Curves that are sampled every 50 iterations start at about this time.
+    ax.set_xlim(left=0.02)
     ax.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path)

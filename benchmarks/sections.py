@@ -171,7 +171,7 @@ def growth(arena: Arena, report: Report) -> None:
     quadratic = {"workload": "big"}
     sizes = {10**5: 200, 10**6: 40, 10**7: 15}
     measure("`LBFGS` by parameters", 1, "iterations", "ours.Minimize", quadratic, sizes)
-    sizes, options = {10**4: 100, 10**5: 20, 10**6: 4}, {"batch_size": 10**4}
+    sizes, options = {10**4: 100, 10**5: 20, 10**6: 6}, {"batch_size": 10**4}
     what = "`fit_full_batch` by rows"
     measure(what, 1, "evaluations", "ours.FitFullBatch", options, sizes)
     sizes, options = (

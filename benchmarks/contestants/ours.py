@@ -102,7 +102,9 @@ class Evaluations(_OnVariables):
 
     def _loop(self, count, data):
         loss = tf.zeros([], tf.float64)
-        for _ in tf.range(count):
+        # XLA would compile a loop over `tf.range(count)` anew for each count.
+        while count > 0:
+            count -= 1
             with tf.GradientTape() as tape:
                 loss = self.loss(*data)
             gradients = tape.gradient(loss, self.variables)
