@@ -1,5 +1,6 @@
 """An objective made ready to run: traced, checked, and in the best mode it allows."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
@@ -95,13 +96,14 @@ class Problem:
         for point in (nudged(start), start):
             try:
                 fresh = self._eagerly(point, args)
-                self.checks += 1
-                traced = Evaluation(*self.trace.concrete(point, sample))
             except Exception:  # Outside the loss's domain. A real error comes again.
                 continue
             if np.isfinite(fresh.value) and np.isfinite(fresh.gradient).all():
+                self.checks += 1
                 precision = max(layout.epsilon, epsilon(objective.facts.dtype))
-                return _same(fresh, traced, 256 * precision)
+                with contextlib.suppress(tf.errors.OpError):
+                    traced = Evaluation(*self.trace.concrete(point, sample))
+                    return _same(fresh, traced, 256 * precision)
         return False
 
     def _evaluator(self) -> Bound:

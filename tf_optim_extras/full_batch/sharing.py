@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 _CAPACITY = 32
+_NAME_ATTRIBUTES = ("_class", "_gradient_op_type", "_user_specified_name")
 # Ops that raise the user's own errors, and that XLA silently drops.
 _ASSERTIONS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
 
@@ -130,8 +131,7 @@ class _Outliner:
             parts += [self._function(node.op), node.device]
             parts += [[e for e in edges if not e[0]], sorted(e for e in edges if e[0])]
             for key, value in sorted(node.attr.items()):
-                # These two hold only names.
-                if key in ("_class", "_user_specified_name") or (
+                if key in _NAME_ATTRIBUTES or (
                     top and key == "value" and _is_data(node)
                 ):
                     continue

@@ -67,16 +67,9 @@ def _watch(owner: Any, key: tuple[Any, ...]) -> Any:
 def record(objective: Objective, trace: Trace) -> None:
     """Trace the objective into `trace`, or note why that cannot be done."""
     trace.concrete = trace.bound = trace.why_not_graph = None
-    point = tf.TensorSpec([objective.layout.size], objective.layout.dtype)
     for cast in (False, True):
-        arguments = Arguments(objective.args, objective.layout, cast)
-
-        def evaluate(point: tf.Tensor, tensors: list[Any], a: Any = arguments) -> Any:
-            return list(objective.evaluate(point, a.packed(tensors)))
-
-        specs = list(map(tf.type_spec_from_value, arguments.tensors))
         try:
-            trace.concrete = _concrete(evaluate, point, specs)
+            trace.concrete = _concrete(objective, cast)
         except Exception as error:
             # Its traceback would keep the user's objects alive.
             trace.why_not_graph = trace.why_not_graph or error.with_traceback(None)
@@ -88,12 +81,21 @@ def record(objective: Objective, trace: Trace) -> None:
         return
 
 
-def _concrete(function: Callable[..., Any], *specs: Any) -> Any:
+def _concrete(objective: Objective, cast: bool) -> Any:
+    arguments = Arguments(objective.args, objective.layout, cast)
+    specs = (
+        tf.TensorSpec([objective.layout.size], objective.layout.dtype),
+        list(map(tf.type_spec_from_value, arguments.tensors)),
+    )
+
+    def evaluate(point: tf.Tensor, tensors: list[Any]) -> list[tf.Tensor]:
+        return list(objective.evaluate(point, arguments.packed(tensors)))
+
     try:
-        return tf.function(function, autograph=False).get_concrete_function(*specs)
+        return tf.function(evaluate, autograph=False).get_concrete_function(*specs)
     except tf.errors.OperatorNotAllowedInGraphError:
         # AutoGraph is slow, and is needed only for `if` or `for` on a tensor.
-        return tf.function(function).get_concrete_function(*specs)
+        return tf.function(evaluate).get_concrete_function(*specs)
 
 
 def bind(concrete: Any, objective: Objective) -> Bound:

@@ -102,7 +102,9 @@ def advance(
     passed_minimum = (slope > 0) == (high.step > low.step)
     high = select(too_long, trial, select(passed_minimum, low, high))
     low = select(too_long, low, trial)
-    narrow = tf.abs(high.step - low.step) <= 1e-3 * low.step
+    # A bracket that holds only rounding noise is not worth narrowing far.
+    resolution = tf.where(-low.rise > search.rounding, scalar(1e-10), scalar(1e-3))
+    narrow = tf.abs(high.step - low.step) <= resolution * low.step
     go_on = trying & (search.trials + 1 < MAX_TRIALS) & ~narrow
     fall_back = trying & (low.step > 0)
     following = _observe(search, change, slope)._replace(
