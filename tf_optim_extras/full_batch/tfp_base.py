@@ -190,8 +190,8 @@ class TFPSolver:
         """Return the `jit_compile` of a run's `Problem`."""
         if jit_compile is True and not self.trace_function:
             raise ValueError(
-                "jit_compile=True needs tracing, but trace_function=False runs eagerly. "
-                "Leave out one of the two."
+                "jit_compile=True needs tracing, but trace_function=False runs "
+                "eagerly. Leave out one of the two."
             )
         if jit_compile == "auto" and not (
             self.trace_function and budget >= XLA_ITERATIONS

@@ -180,17 +180,20 @@ def _search(plan: Plan, settings: Settings, evaluate: Evaluate, old: State) -> S
     return tf.cond(
         accepted & wolfe,
         lambda: new._replace(curvature=end.curvature, pairs=old.pairs + 1),
-        lambda: _reset(method, new, start, accepted),
+        lambda: _reset(method, new, start, accepted, largest(step)),
     )
 
 
-def _reset(method: Method, state: State, start: Iterate, accepted: tf.Tensor) -> State:
+def _reset(
+    method: Method, state: State, start: Iterate, accepted: tf.Tensor, moved: tf.Tensor
+) -> State:
     """Forget the curvature, and choose the length of the next first step."""
     steepest = state.pairs == 0
     expected = tf.abs(method.quadratic_form(start)) / (2 * state.unit)
     missed = ~accepted & ~steepest & (expected > state.predicted)
     tried = tf.minimum(largest(start.gradient), 1)
-    length = tf.where(steepest & ~accepted, _SHORTER * tried, scalar(1.0))
+    retry = tf.where(steepest, _SHORTER * tried, scalar(1.0))
+    length = tf.where(accepted, tf.maximum(moved, 1), retry)
     return state._replace(
         curvature=method.blank(),
         pairs=count(0),

@@ -1,6 +1,7 @@
 """A TFP solver's whole run as ops in the user's own `tf.function`."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -29,8 +30,7 @@ class TracedRuns:
 
     def __init__(self) -> None:
         self._records: list[_Record] = []
-        with tf.init_scope():
-            self._last = tf.Variable(count(-1), trainable=False)
+        self._last = _outside_graph(lambda: _variable(count(-1)))
 
     def trace(
         self,
@@ -46,7 +46,8 @@ class TracedRuns:
             lambda point: objective.evaluate(point, objective.args),
             tf.TensorSpec([layout.size], layout.dtype),
         )
-        record = self._new_record(options, objective, max_iterations)
+        record = _outside_graph(lambda: _new_record(options, objective, max_iterations))
+        self._records.append(record)
         terms, spare = len(record.names) - 1, record.rows.shape[0] - 1
 
         def run() -> None:
@@ -84,27 +85,6 @@ class TracedRuns:
         else:
             run()
 
-    def _new_record(
-        self, options: dict[str, Any], objective: Objective, max_iterations: int
-    ) -> _Record:
-        def variable(value: tf.Tensor) -> tf.Variable:
-            return tf.Variable(value, trainable=False)
-
-        layout, names = objective.layout, ("loss", *objective.facts.term_names)
-        length = min(max_iterations, HISTORY_LENGTH) + 1
-        with tf.init_scope():
-            state = tfp_iteration.initial(
-                tf.zeros([layout.size], layout.dtype), (), True
-            )
-            record = _Record(
-                tfp_options.settings(options, objective),
-                tf.nest.map_structure(variable, state),
-                names,
-                variable(tf.zeros([length, len(names)], tf.float64)),
-            )
-        self._records.append(record)
-        return record
-
     def forget(self) -> None:
         """Note that a run outside any graph is now the latest."""
         self._last.assign(-1)
@@ -126,6 +106,33 @@ class TracedRuns:
             evaluations=int(state.evaluations),
             history=dict(zip(names, columns, strict=True)),
         )
+
+
+def _new_record(
+    options: dict[str, Any], objective: Objective, max_iterations: int
+) -> _Record:
+    layout, names = objective.layout, ("loss", *objective.facts.term_names)
+    length = min(max_iterations, HISTORY_LENGTH) + 1
+    state = tfp_iteration.initial(tf.zeros([layout.size], layout.dtype), (), True)
+    return _Record(
+        tfp_options.settings(options, objective),
+        tf.nest.map_structure(_variable, state),
+        names,
+        _variable(tf.zeros([length, len(names)], tf.float64)),
+    )
+
+
+def _variable(value: tf.Tensor) -> tf.Variable:
+    return tf.Variable(value, trainable=False)
+
+
+def _outside_graph(create: Callable[[], Any]) -> Any:
+    """Call `create` eagerly, in a thread that knows nothing of the current trace.
+
+    Even in `tf.init_scope`, only a function's first trace may create variables.
+    """
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(create).result()
 
 
 def _concrete(function: Callable[..., Any], spec: tf.TensorSpec) -> Any:
