@@ -141,6 +141,17 @@ def test_untraceable_loss_steps_down_unless_a_trace_is_demanded():
     assert x.numpy() == pytest.approx(2)
 
 
+def test_auto_steps_down_from_xla_and_warns_at_the_caller():
+    def loss(x):
+        return (x - tf.numpy_function(lambda: np.float32(2), [], tf.float32)) ** 2
+
+    x = tf.Variable(0.0)
+    with pytest.warns(UsageWarning, match="plain graph") as caught:
+        toe.BFGSOptimizer(1000).minimize(loss, x)
+    assert [w.filename for w in caught if w.category is UsageWarning] == [__file__]
+    assert x.numpy() == pytest.approx(2)
+
+
 def test_mixed_dtypes_sparse_gradients_unused_and_frozen_variables():
     def run(watched):
         table, unused = tf.Variable([0.0, 5.0, 0.0]), tf.Variable([7.0])

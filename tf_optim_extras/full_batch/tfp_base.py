@@ -103,7 +103,6 @@ class TFPSolver:
         self._callbacks.append(fn)
         return fn
 
-    @tf.autograph.experimental.do_not_convert
     def minimize(
         self, loss_func: Callable[..., Any], model: Model, *, args: Sequence[Any] = ()
     ) -> Model:
@@ -130,6 +129,15 @@ class TFPSolver:
         >>> float(solver.minimize(lambda x, goal: (x - goal) ** 2, x, args=(3.0,)))
         3.0
         """
+        run = self._minimize
+        if not tf.executing_eagerly():  # Else warnings would point at this wrapper.
+            run = tf.autograph.experimental.do_not_convert(run)
+        run(loss_func, model, args)
+        return model
+
+    def _minimize(
+        self, loss_func: Callable[..., Any], model: Any, args: Sequence[Any]
+    ) -> None:
         _checks.function("loss_func", loss_func, "loss_func(model, *args)")
         arguments, variables = as_tuple(args), collect(model, "model")
         budget = _checks.integer("max_iterations", self.max_iterations)
@@ -142,14 +150,13 @@ class TFPSolver:
 
         if not tf.executing_eagerly():
             self._trace(make_objective, variables, budget)
-            return model
+            return
         watched = bool(self._callbacks)
         runner, problem = self._prepare(
             make_objective, variables, self.jit_compile, budget, watched, False
         )
         reports = self._reports(model, runner, problem) if watched else None
         self._result = drive(runner, problem, budget, reports, self.verbose)
-        return model
 
     def _solve(
         self,

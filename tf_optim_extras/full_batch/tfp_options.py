@@ -112,9 +112,9 @@ def _require_positive_definite(matrix: np.ndarray) -> None:
 def settings(options: dict[str, Any], objective: Objective) -> Settings:
     """Return the settings for an objective that has been evaluated or traced."""
     return Settings(
-        *(scalar(options[key]) for key in _TOLERANCES),
-        count(options["max_line_search_iterations"]),
-        scalar(max(objective.layout.epsilon, epsilon(objective.facts.dtype))),
+        **{key: scalar(options[key]) for key in _TOLERANCES},
+        max_line_search_iterations=count(options["max_line_search_iterations"]),
+        epsilon=scalar(max(objective.layout.epsilon, epsilon(objective.facts.dtype))),
     )
 
 
