@@ -1,12 +1,14 @@
 import importlib
 import os
 import pathlib
+import random
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 import hypothesis
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -16,6 +18,7 @@ tf.config.set_logical_device_configuration(
     [tf.config.LogicalDeviceConfiguration()] * 2,
 )
 tf.config.experimental.enable_tensor_float_32_execution(False)
+tf.random.set_seed(0)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40
@@ -25,7 +28,10 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _fresh_keras_settings():
-    keras.utils.set_random_seed(0)
+    # Keras draws its seeds from these. Seeding TensorFlow anew in each test
+    # would make it optimise every cached graph again.
+    random.seed(0)
+    np.random.seed(0)
     yield
     keras.config.set_floatx("float32")
     keras.config.set_dtype_policy("float32")

@@ -41,9 +41,9 @@ class Arguments:
         nesting = repr(tf.nest.pack_sequence_as(self._structure, places))
         return nesting, *map(tf.type_spec_from_value, self.tensors)
 
-    def packed(self, tensors: list[Any]) -> tuple[Any, ...]:
-        """Return the arguments, with `tensors` in place of those that are fed."""
-        feed = iter(tensors)
+    def packed(self, tensors: list[Any] | None = None) -> tuple[Any, ...]:
+        """Return the arguments, with `tensors` or its own for those that are fed."""
+        feed = iter(self.tensors if tensors is None else tensors)
         leaves = [
             leaf if tensor is None else next(feed)
             for leaf, tensor in zip(self._leaves, self._fed, strict=True)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_optim_extras.full_batch.driver import MAX_CHUNK, Chunk
 from tf_optim_extras.numerics.engine import Evaluation
-from tf_optim_extras.numerics.tensors import count, scalar, with_row
+from tf_optim_extras.numerics.tensors import count, scalar, with_row_if
 
 
 class Progress(NamedTuple):
@@ -56,9 +56,7 @@ def repeat(
         state, values = iterate(state, fresh)
         now = progress(state)
         row = tf.concat([now.loss[None], values], 0)
-        record = with_row(
-            record, before - first.iterations, row, now.iterations > before
-        )
+        record = with_row_if(now.iterations > before, record, before - first.iterations, row)
         return state, tf.constant(False), record
 
     record = tf.zeros([MAX_CHUNK, 1 + terms], tf.float64)

@@ -67,7 +67,7 @@ class Problem:
         start = objective.layout.read()
         try:
             if trace.concrete is None or not self._is_current(start):
-                self._eagerly(start, objective.args)
+                self._try_arguments(start)
                 if not self._eager and trace.why_not_graph is None:
                     traces.record(objective, trace)
         finally:
@@ -79,9 +79,25 @@ class Problem:
             )
         self.evaluator = self._evaluator()
 
-    def _eagerly(self, point: tf.Tensor, args: tuple[Any, ...]) -> Evaluation:
+    def _arguments(self) -> Arguments:
+        return Arguments(self.objective.args, self.objective.layout, self.trace.cast)
+
+    def _eagerly(self, point: tf.Tensor) -> Evaluation:
         self.checks += 1
-        return self.objective.evaluate(point, self.objective.sample(args))
+        sample = self.objective.sample(self._arguments().packed())
+        return self.objective.evaluate(point, sample)
+
+    def _try_arguments(self, point: tf.Tensor) -> None:
+        """Evaluate with arrays as they are, or failing that in the weights' dtype."""
+        self.trace.cast = False
+        try:
+            self._eagerly(point)
+        except (TypeError, ValueError, tf.errors.InvalidArgumentError):
+            plain = self._arguments().signature()
+            self.trace.cast = True
+            if self._arguments().signature() == plain:
+                raise
+            self._eagerly(point)
 
     def _is_current(self, start: tf.Tensor) -> bool:
         """Whether the trace still computes what the Python function does.
@@ -90,12 +106,11 @@ class Problem:
         minimum, a change in the data can vanish or drown in rounding.
         """
         objective, layout = self.objective, self.objective.layout
-        arguments = Arguments(objective.args, layout, self.trace.cast)
-        args = arguments.packed(arguments.tensors)
+        args = self._arguments().packed()
         sample = Arguments(objective.sample(args), layout, cast=False).tensors
         for point in (nudged(start), start):
             try:
-                fresh = self._eagerly(point, args)
+                fresh = self._eagerly(point)
             except Exception:  # Outside the loss's domain. A real error comes again.
                 continue
             if np.isfinite(fresh.value) and np.isfinite(fresh.gradient).all():
@@ -107,10 +122,12 @@ class Problem:
         return False
 
     def _evaluator(self) -> Bound:
-        objective, bound = self.objective, self.trace.bound
+        objective, trace, arguments = self.objective, self.trace, self._arguments()
+        bound = trace.bound_for_xla if self.mode == "xla" else trace.bound
         if bound is None:
-            return Bound(lambda at, _: objective.evaluate(at[0], objective.args), [])
-        fed = Arguments(objective.args, objective.layout, self.trace.cast).tensors
+            args = arguments.packed()
+            return Bound(lambda at, _: objective.evaluate(at[0], args), [])
+        fed = arguments.tensors
         if objective.strategy is None:
             fed = tf.nest.flatten(fed, expand_composites=True)
         return Bound(bound.function, [*fed, *bound.inputs])
@@ -143,7 +160,7 @@ class Problem:
                 trace.announced = True
                 _checks.warn(
                     "The loss runs eagerly, which is slow, because `tf.function` cannot "
-                    f"trace it ({_headline(str(trace.why_not_graph))})."
+                    f"trace it ({_headline(trace.why_not_graph)})."
                 )
             elif self._try_xla and self.mode == "graph":
                 trace.announced = True

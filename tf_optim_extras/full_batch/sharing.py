@@ -7,17 +7,17 @@ into inputs. Loops are built around blueprints, and equal graphs share one.
 """
 
 import hashlib
+import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 _CAPACITY = 32
 _NAME_ATTRIBUTES = ("_class", "_gradient_op_type", "_user_specified_name")
-# Ops that raise the user's own errors, and that XLA silently drops.
-_ASSERTIONS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
+_serial_numbers = itertools.count()
 
 
 class Bound(NamedTuple):
@@ -35,6 +35,8 @@ class Blueprint:
 
     def __init__(self, graph: Any, inputs: list[str], outputs: list[str]) -> None:
         self._graph, self._inputs, self._outputs = graph, inputs, outputs
+        if graph.library.function:
+            _adopt_inner_functions(graph)
 
     def __call__(
         self, arguments: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor]
@@ -79,11 +81,38 @@ def share(traced: Any) -> Bound:
     return Bound(match[1], [*traced.captured_inputs, *values])
 
 
-def has_assertions(traced: Any) -> bool:
-    """Whether a concrete function checks values as it runs."""
-    graph = traced.graph.as_graph_def()
-    bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-    return any(node.op in _ASSERTIONS for body in bodies for node in body)
+def op_types(traced: Any) -> set[str]:
+    """Return the types of all ops in a concrete function, at any depth."""
+    return {node.op for node in _all_nodes(traced.graph.as_graph_def())}
+
+
+def _adopt_inner_functions(graph: Any) -> None:
+    """Register a graph's branches and loop bodies under names of their own.
+
+    TensorFlow forgets the originals when their trace dies, and a loop that
+    calls a forgotten function crashes the process.
+    """
+    names = {function.signature.name for function in graph.library.function}
+    suffix = f"_shared_{next(_serial_numbers)}"
+    for function in graph.library.function:
+        function.signature.name += suffix
+    for node in _all_nodes(graph):
+        if node.op in names:
+            node.op += suffix
+        for value in node.attr.values():
+            for called in _functions_in(value):
+                called.name += suffix
+    library = type(graph)(library=graph.library, versions=graph.versions)
+    # An import alone registers nothing; this wrapper does.
+    tf.compat.v1.wrap_function(lambda: tf.graph_util.import_graph_def(library), [])
+
+
+def _all_nodes(graph: Any) -> Iterator[Any]:
+    return itertools.chain(graph.node, *(f.node_def for f in graph.library.function))
+
+
+def _functions_in(attribute: Any) -> Sequence[Any]:
+    return [attribute.func] if attribute.HasField("func") else attribute.list.func
 
 
 def _is_data(node: Any) -> bool:
@@ -135,7 +164,7 @@ class _Outliner:
                     top and key == "value" and _is_data(node)
                 ):
                     continue
-                called = [value.func] if value.HasField("func") else value.list.func
+                called = _functions_in(value)
                 parts += [
                     key,
                     [self._function(f.name) for f in called] or _bytes(value),

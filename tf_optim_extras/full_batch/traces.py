@@ -1,5 +1,7 @@
 """Traces of losses, kept while the loss lives and checked before each reuse."""
 
+import contextlib
+import functools
 import inspect
 import weakref
 from collections import OrderedDict
@@ -15,6 +17,10 @@ from tf_optim_extras.full_batch.objective import Objective
 from tf_optim_extras.full_batch.sharing import Bound
 
 _CAPACITY = 16
+# Ops that raise the user's own errors, and that XLA silently drops.
+_ASSERTIONS = {"Assert", "CheckNumerics", "CheckNumericsV2"}
+# How gradients of branches and loops keep their values when traced outside XLA.
+_TAPE_STORAGE = {"OptionalFromValue", "EmptyTensorList"}
 
 
 @dataclass
@@ -23,9 +29,10 @@ class Trace:
 
     concrete: Any = None  # None if the loss runs only eagerly.
     bound: Bound | None = None
-    cast: bool = False
+    bound_for_xla: Bound | None = None
+    cast: bool = False  # See `Arguments`.
     why_not_xla: str | None = None
-    why_not_graph: Exception | None = None
+    why_not_graph: str | None = None
     announced: bool = False
     #: Iterations that fit in one chunk, by optimizer class and mode.
     chunks: dict[Any, int] = field(default_factory=dict)
@@ -66,22 +73,25 @@ def _watch(owner: Any, key: tuple[Any, ...]) -> Any:
 
 def record(objective: Objective, trace: Trace) -> None:
     """Trace the objective into `trace`, or note why that cannot be done."""
-    trace.concrete = trace.bound = trace.why_not_graph = None
-    for cast in (False, True):
-        try:
-            trace.concrete = _concrete(objective, cast)
-        except Exception as error:
-            # Its traceback would keep the user's objects alive.
-            trace.why_not_graph = trace.why_not_graph or error.with_traceback(None)
-            continue
-        trace.cast, trace.why_not_graph = cast, None
-        trace.bound = bind(trace.concrete, objective)
-        if sharing.has_assertions(trace.concrete):
-            trace.why_not_xla = "XLA would skip the assertions in it"
+    trace.concrete = trace.bound = trace.bound_for_xla = None
+    try:
+        trace.concrete = _concrete(objective, trace.cast, jit_compile=False)
+    except Exception as error:
+        # Only the text: a traceback would keep the user's objects alive.
+        trace.why_not_graph = str(error) or type(error).__name__
         return
+    trace.bound = trace.bound_for_xla = bind(trace.concrete, objective)
+    ops = sharing.op_types(trace.concrete)
+    if ops & _ASSERTIONS:
+        trace.why_not_xla = "XLA would skip the assertions in it"
+    if ops & _TAPE_STORAGE and objective.strategy is None:
+        # If this fails, so will compiling, which then says why.
+        with contextlib.suppress(Exception):
+            for_xla = _concrete(objective, trace.cast, jit_compile=True)
+            trace.bound_for_xla = bind(for_xla, objective)
 
 
-def _concrete(objective: Objective, cast: bool) -> Any:
+def _concrete(objective: Objective, cast: bool, jit_compile: bool) -> Any:
     arguments = Arguments(objective.args, objective.layout, cast)
     specs = (
         tf.TensorSpec([objective.layout.size], objective.layout.dtype),
@@ -91,11 +101,12 @@ def _concrete(objective: Objective, cast: bool) -> Any:
     def evaluate(point: tf.Tensor, tensors: list[Any]) -> list[tf.Tensor]:
         return list(objective.evaluate(point, arguments.packed(tensors)))
 
+    traced = functools.partial(tf.function, evaluate, jit_compile=jit_compile or None)
     try:
-        return tf.function(evaluate, autograph=False).get_concrete_function(*specs)
+        return traced(autograph=False).get_concrete_function(*specs)
     except tf.errors.OperatorNotAllowedInGraphError:
         # AutoGraph is slow, and is needed only for `if` or `for` on a tensor.
-        return tf.function(evaluate).get_concrete_function(*specs)
+        return traced().get_concrete_function(*specs)
 
 
 def bind(concrete: Any, objective: Objective) -> Bound:

@@ -6,8 +6,12 @@ import tensorflow as tf
 
 
 class Pair(NamedTuple):
-    """A step s = αd from gradient g, and the change y in the gradient over it."""
+    """A step s = αd from gradient g, and the change y in the gradient over it.
 
+    Here g and y are those of the loss times `unit`, which keeps yᵀy in range.
+    """
+
+    unit: tf.Tensor
     step: tf.Tensor  # α
     direction: tf.Tensor  # d, which is −Hg unless `index` is 0
     change: tf.Tensor  # y
@@ -40,4 +44,4 @@ class Curvature(Protocol):
     def advance(
         self, state: Any, pair: Pair, gradient: tf.Tensor
     ) -> tuple[Any, tf.Tensor]:
-        """Take in `pair`. Return the new state and the direction −H·gradient."""
+        """Take in `pair`. Return the new state and the direction −H·unit·gradient."""

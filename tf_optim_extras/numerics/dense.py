@@ -21,7 +21,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_optim_extras.numerics.curvature import Pair
-from tf_optim_extras.numerics.tensors import dot, scalar, select, times, with_row
+from tf_optim_extras.numerics.tensors import dot, scalar, select, times, update_if, with_pair_if, with_row_if
 
 Rule = Callable[[tf.Tensor, tf.Tensor, int], tuple[tf.Tensor, tf.Tensor]]
 
@@ -56,7 +56,7 @@ def scaled_broyden(
 
 class Hessian(NamedTuple):
     matrix: tf.Tensor
-    rows: tf.Tensor  # B: [slot, s or Hy, parameter]
+    rows: tf.Tensor  # B: s and Hy of slot 0, then of slot 1, and so on
     blocks: tf.Tensor  # C: [slot, 2, 2], zero in free slots
     diagonal: tf.Tensor
     scale: tf.Tensor
@@ -79,7 +79,7 @@ class Dense:
     def specs(self) -> Hessian:
         return Hessian(
             tf.TensorSpec([self.size, self.size], self.dtype),
-            tf.TensorSpec([self.slots, 2, self.size], self.dtype),
+            tf.TensorSpec([2 * self.slots, self.size], self.dtype),
             tf.TensorSpec([self.slots, 2, 2], tf.float64),
             tf.TensorSpec([], tf.float64),
             tf.TensorSpec([], tf.float64),
@@ -88,6 +88,7 @@ class Dense:
     def advance(
         self, state: Hessian, pair: Pair, gradient: tf.Tensor
     ) -> tuple[Hessian, tf.Tensor]:
+        gradient = times(pair.unit, gradient)
         first = pair.usable & (pair.index == 0)
         gamma = pair.sy / pair.yy
         multiple_of_identity = state._replace(
@@ -115,12 +116,12 @@ class Dense:
         slot = pair.index % self.slots
         state = Hessian(
             state.matrix,
-            with_row(state.rows, slot, newest, pair.usable),
-            with_row(shrink * state.blocks, slot, block, pair.usable),
+            with_pair_if(pair.usable, state.rows, slot, lambda: tf.unstack(newest)),
+            with_row_if(pair.usable, shrink * state.blocks, slot, block),
             shrink * state.diagonal,
             shrink * state.scale,
         )
-        hg = times(shrink, hg) + self._low_rank(newest[None], block[None], gradient)
+        hg = times(shrink, hg) + self._low_rank(newest, block[None], gradient)
         return self._fold(state, pair.usable & (slot == self.slots - 1)), -hg
 
     def product(self, state: Hessian, vector: tf.Tensor) -> tf.Tensor:
@@ -134,27 +135,26 @@ class Dense:
     def _low_rank(
         self, rows: tf.Tensor, blocks: tf.Tensor, vector: tf.Tensor
     ) -> tf.Tensor:
-        rows = tf.reshape(rows, [-1, self.size])
         along = tf.reshape(scalar(tf.linalg.matvec(rows, vector)), [-1, 1, 2])
         weights = tf.reshape(tf.reduce_sum(blocks * along, axis=2), [1, -1])
         return tf.matmul(tf.cast(weights, self.dtype), rows)[0]
 
     def _fold(self, state: Hessian, due: tf.Tensor) -> Hessian:
-        def fold(due: tf.Tensor, matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        def fold(matrix: tf.Tensor) -> tf.Tensor:
+            pairs = tf.reshape(scalar(state.rows), [-1, 1, 2, self.size])
             weighted = tf.reduce_sum(
-                state.blocks[..., None] * scalar(state.rows)[:, None], axis=2
+                state.blocks[..., None] * pairs, axis=2
             )
             low_rank = tf.matmul(
-                tf.transpose(tf.reshape(state.rows, [-1, self.size])),
+                tf.transpose(state.rows),
                 tf.cast(tf.reshape(weighted, [-1, self.size]), self.dtype),
             )
             index = tf.range(self.size)
             identity = tf.cast(index[:, None] == index[None, :], self.dtype)
             matrix = _scaled(state.scale, matrix) + times(state.diagonal, identity)
-            return tf.constant(False), matrix + low_rank
+            return matrix + low_rank
 
-        # A loop of at most one trip: a `tf.cond` would copy the matrix every time.
-        _, matrix = tf.while_loop(lambda due, _: due, fold, (due, state.matrix))
+        matrix = update_if(due, fold, state.matrix)
         emptied = state._replace(
             blocks=tf.zeros_like(state.blocks), diagonal=scalar(0.0), scale=scalar(1.0)
         )

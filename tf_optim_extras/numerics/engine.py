@@ -22,7 +22,7 @@ from tf_optim_extras.numerics.tensors import (
     scalar,
     select,
     times,
-    with_row,
+    with_row_if,
 )
 
 # Statuses. They are saved, so their numbers are fixed.
@@ -78,8 +78,7 @@ class State(NamedTuple):
     course: Course
     curvature: Any
     pairs: tf.Tensor
-    # The curvature sees gradients times `unit`, which keeps yᵀy within range.
-    unit: tf.Tensor
+    unit: tf.Tensor  # See `Pair`.
     decrease: tf.Tensor
     epsilon: tf.Tensor
     iterations: tf.Tensor
@@ -168,6 +167,7 @@ def conclude(
     distance = search.step * course.length
     sy, yy = search.step * unit * (slope - search.slope), dot(change, change)
     pair = Pair(
+        unit=unit,
         step=search.step,
         direction=course.direction,
         change=change,
@@ -179,7 +179,7 @@ def conclude(
         usable=moved & (yy > 0) & (sy > epsilon(model.dtype) * distance * tf.sqrt(yy)),
     )
     curvature, direction = model.advance(
-        state.curvature, pair, times(unit, found.gradient)
+        state.curvature, pair, found.gradient
     )
     new = State(
         point=found.point,
@@ -195,14 +195,20 @@ def conclude(
         epsilon=settings.epsilon,
         iterations=state.iterations + tf.cast(moved, tf.int64),
         evaluations=state.evaluations,
-        record=with_row(
-            state.record, state.iterations % RECORD_LENGTH, found.value, moved
+        record=with_row_if(
+            moved, state.record, state.iterations % RECORD_LENGTH, found.value
         ),
     )
     # If nothing has changed, a continued run must go on as an unbroken one would.
     unchanged = fresh & (found.value == state.value) & (yy == 0) & (course.length > 0)
-    chosen = _choose_course(model, state, new, search, direction, fresh, moved)
-    new = new._replace(course=select(unchanged, course, chosen))
+    steepest = (~fresh & ~moved) | (new.pairs == 0)
+    descent = times(-1 / new.gradient_norm, found.gradient)
+    direction = tf.where(steepest, descent, direction)
+    direction = tf.where(unchanged, course.direction, direction)
+    kept = course._replace(direction=direction)
+    new = new._replace(course=kept._replace(steepest=steepest))
+    chosen = _choose_course(model, state, new, search, fresh, moved)
+    new = new._replace(course=select(unchanged, kept, chosen))
     return new._replace(status=_status(settings, new))
 
 
@@ -211,15 +217,13 @@ def _choose_course(
     old: State,
     new: State,
     ended: Search,
-    direction: tf.Tensor,
     fresh: tf.Tensor,
     moved: tf.Tensor,
 ) -> Course:
+    """Start the search along the direction in `new`."""
     course, zero = old.course, scalar(0.0)
     failed = ~fresh & ~moved
-    steepest = failed | (new.pairs == 0)
-    descent = new.gradient / tf.cast(-new.gradient_norm, model.dtype)
-    direction = tf.where(steepest, descent, direction)
+    direction, steepest = new.course.direction, new.course.steepest
     length, slope = tf.sqrt(dot(direction, direction)), dot(new.gradient, direction)
     step = scalar(1.0)
     if not model.unit_steps:

@@ -17,11 +17,11 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_optim_extras.numerics.curvature import Pair
-from tf_optim_extras.numerics.tensors import scalar, select, times, with_row
+from tf_optim_extras.numerics.tensors import scalar, select, times, with_pair_if
 
 
 class History(NamedTuple):
-    pairs: tf.Tensor  # [slot, s or y, parameter]
+    rows: tf.Tensor  # s and y of slot 0, then of slot 1, and so on
     products: tf.Tensor  # [slot, s or y]: with the last gradient
     r_inverse: tf.Tensor
     yy: tf.Tensor
@@ -42,7 +42,7 @@ class LimitedMemory:
         m = self.slots
         small = [[m, 2], [m, m], [m, m], [m], []]
         return History(
-            tf.TensorSpec([m, 2, self.size], self.dtype),
+            tf.TensorSpec([2 * m, self.size], self.dtype),
             *(tf.TensorSpec(shape, tf.float64) for shape in small),
         )
 
@@ -50,17 +50,21 @@ class LimitedMemory:
         self, state: History, pair: Pair, gradient: tf.Tensor
     ) -> tuple[History, tf.Tensor]:
         slot = pair.index % self.slots
-        newest = tf.stack([times(pair.step, pair.direction), pair.change])
-        pairs = with_row(state.pairs, slot, newest, pair.usable)
-        rows = tf.reshape(pairs, [2 * self.slots, self.size])
-        products = tf.reshape(scalar(tf.linalg.matvec(rows, gradient)), [-1, 2])
+        rows = with_pair_if(
+            pair.usable,
+            state.rows,
+            slot,
+            lambda: (times(pair.step, pair.direction), pair.change),
+        )
+        products = pair.unit * scalar(tf.linalg.matvec(rows, gradient))
+        products = tf.reshape(products, [-1, 2])
         # Slots left over from before a reset may hold anything.
         filled = pair.index + tf.cast(pair.usable, tf.int64)
         in_use = tf.range(self.slots, dtype=tf.int64) < filled
         products = tf.where(in_use[:, None], products, scalar(0.0))
         extended = self._extend(state, pair, slot, products - state.products)
         state = select(pair.usable, extended, state)
-        state = state._replace(pairs=pairs, products=products)
+        state = state._replace(rows=rows, products=products)
 
         sg, yg = tf.unstack(products, axis=1)
         q = _matvec(state.r_inverse, sg)
@@ -68,7 +72,7 @@ class LimitedMemory:
         p = _matvec(state.r_inverse, inner, transpose=True)
         weights = tf.reshape(tf.stack([-p, state.gamma * q], axis=1), [1, -1])
         combined = tf.matmul(tf.cast(weights, self.dtype), rows)[0]
-        return state, combined - times(state.gamma, gradient)
+        return state, combined - times(state.gamma * pair.unit, gradient)
 
     def _extend(
         self, state: History, pair: Pair, slot: tf.Tensor, with_y: tf.Tensor

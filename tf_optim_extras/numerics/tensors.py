@@ -5,6 +5,7 @@ their products cannot overflow where the weights are float32.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -49,12 +50,43 @@ def select(condition: tf.Tensor, if_true: Nest, if_false: Nest) -> Nest:
     )
 
 
-def with_row(
-    rows: tf.Tensor, index: tf.Tensor, row: tf.Tensor, when: tf.Tensor
-) -> tf.Tensor:
-    """Replace `rows[index]` if `when` holds. Under XLA this works in place."""
-    row = tf.where(when, row, tf.gather(rows, index))
+def with_row(rows: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
+    """Return `rows` with the one at `index` replaced."""
     return tf.tensor_scatter_nd_update(rows, tf.reshape(index, [1, 1]), row[None])
+
+
+def with_row_if(
+    condition: tf.Tensor, rows: tf.Tensor, index: tf.Tensor, row: tf.Tensor
+) -> tf.Tensor:
+    """Replace a row of a small tensor if `condition` holds."""
+    return with_row(rows, index, tf.where(condition, row, tf.gather(rows, index)))
+
+
+def update_if(
+    condition: tf.Tensor, update: Callable[[tf.Tensor], tf.Tensor], large: tf.Tensor
+) -> tf.Tensor:
+    """Return `update(large)` if `condition` holds, and otherwise `large`.
+
+    This is a loop of at most one trip, which XLA runs in place. With `tf.cond`
+    or `tf.where` it would copy the tensor, several times over.
+    """
+    return tf.while_loop(
+        lambda due, _: due,
+        lambda _, large: (tf.constant(False), update(large)),
+        (condition, large),
+    )[1]
+
+
+def with_pair_if(
+    condition: tf.Tensor, rows: tf.Tensor, slot: tf.Tensor, pair: Callable[[], Any]
+) -> tf.Tensor:
+    """Put the two vectors of `pair()` into the rows 2·slot and 2·slot + 1."""
+
+    def write(rows: tf.Tensor) -> tf.Tensor:
+        first, second = pair()
+        return with_row(with_row(rows, 2 * slot, first), 2 * slot + 1, second)
+
+    return update_if(condition, write, rows)
 
 
 def nudged(point: tf.Tensor) -> tf.Tensor:
