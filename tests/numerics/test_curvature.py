@@ -96,6 +96,7 @@ def test_dense_update_equals_the_formula(rule, size, mode):
         assert_close(h, expected)
         assert_close(direction, -expected @ g)
         assert_close(h @ y, s)
+        np.testing.assert_array_equal(state.matrix, tf.transpose(state.matrix))
         assert np.linalg.eigvalsh((h + h.T) / 2).min() > 0
 
 

@@ -74,7 +74,9 @@ def test_any_scale_ripple_and_domain(log_width, log_height, ripple, waves, outsi
         if outside is not None and t > 1.5:
             return outside, outside
         value = (t - 1) ** 2 + ripple * math.sin(waves * t) / waves
-        return height * value, height / width * (2 * t - 2 + ripple * math.cos(waves * t))
+        return height * value, height / width * (
+            2 * t - 2 + ripple * math.cos(waves * t)
+        )
 
     stage, step, _ = search(function)
     assert stage == WOLFE

@@ -4,9 +4,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import kernels
 
 import tf_optim_extras as toe
+from tests.gpu_kernels import assert_runs_on_a_gpu
 from tests.helpers import (
     compile_options,
     flat_weights,
@@ -380,7 +380,6 @@ def test_a_rate_lowered_to_zero_still_loads(kind):
 
 @pytest.mark.parametrize("size", [3, FUSE_FROM])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="lists no GPU kernels")
 def test_every_op_has_a_gpu_kernel_and_large_updates_are_fused(kind, size, dtype):
     variable = tf.Variable(tf.zeros(size, dtype))
     step = stepper(kind(), variable, "graph")
@@ -388,16 +387,7 @@ def test_every_op_has_a_gpu_kernel_and_large_updates_are_fused(kind, size, dtype
     graph = traced.graph.as_graph_def()
     functions = graph.library.function
     assert any(f.attr["_XlaMustCompile"].b for f in functions) == (size == FUSE_FROM)
-
-    def fits(kernel, node):
-        return kernel.device_type in ("GPU", "DEFAULT") and all(
-            node.attr[c.name].type in c.allowed_values.list.type
-            for c in kernel.constraint
-        )
-
-    for node in [*graph.node, *(node for f in functions for node in f.node_def)]:
-        registered = kernels.get_registered_kernels_for_op(node.op).kernel
-        assert any(fits(kernel, node) for kernel in registered), node
+    assert_runs_on_a_gpu(traced)
 
 
 @pytest.mark.parametrize(

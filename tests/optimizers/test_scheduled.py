@@ -5,6 +5,7 @@ import tensorflow as tf
 from keras.optimizers import SGD, Adam, AdamW, LossScaleOptimizer
 
 import tf_optim_extras as toe
+from tests.gpu_kernels import assert_runs_on_a_gpu
 from tests.helpers import (
     compile_options,
     flat_weights,
@@ -251,20 +252,6 @@ def test_fit_on_two_replicas_equals_one(strategy):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("accumulation", [None, 2])
 def test_hot_path_has_gpu_kernels_and_no_python(dtype, accumulation):
-    from tensorflow.python.framework import kernels
-
-    def has_gpu_kernel(node):
-        return any(
-            kernel.device_type in ("GPU", "DEFAULT")
-            and all(
-                node.attr[c.name].type in c.allowed_values.list.type
-                for c in kernel.constraint
-            )
-            for kernel in kernels.get_registered_kernels_for_op(node.op).kernel
-        )
-
-    if not tf.test.is_built_with_cuda():
-        pytest.skip("This TensorFlow build lists no GPU kernels.")
     variables = [keras.Variable(np.zeros((3, 1)), dtype=dtype) for _ in range(2)]
     inner = SGD(gradient_accumulation_steps=accumulation)
     optimizer = toe.ScheduledOptimizer(inner, toe.LinearWarmup(0.1, 3), None, 1.0)
@@ -274,10 +261,7 @@ def test_hot_path_has_gpu_kernels_and_no_python(dtype, accumulation):
         optimizer.apply([gradient, sparse], variables)
 
     traced = tf.function(step).get_concrete_function(tf.ones((3, 1), dtype))
-    graph = traced.graph.as_graph_def()
-    nodes = [*graph.node, *(n for f in graph.library.function for n in f.node_def)]
-    assert "L2Loss" in {node.op for node in nodes}
-    assert not {n.op for n in nodes if "PyFunc" in n.op or not has_gpu_kernel(n)}
+    assert "L2Loss" in assert_runs_on_a_gpu(traced)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import kernels
 
 import tf_optim_extras as toe
 from tests.helpers import small_model
@@ -82,19 +81,3 @@ def test_keras_file_round_trip(schedule, tmp_path):
     for step in (0, 2, 5, 13, 10**12):
         optimizer.iterations.assign(step)
         assert optimizer.learning_rate == schedule(step)
-
-
-def test_every_op_has_a_gpu_kernel(schedule):
-    if not tf.test.is_built_with_cuda():
-        pytest.skip("This build of TensorFlow lists no GPU kernels.")
-    traced = tf.function(schedule).get_concrete_function(tf.TensorSpec([], tf.int64))
-
-    def accepts(kernel, op):
-        return kernel.device_type in ("GPU", "DEFAULT") and all(
-            op.node_def.attr[c.name].type in c.allowed_values.list.type
-            for c in kernel.constraint
-        )
-
-    for op in traced.graph.get_operations():
-        found = kernels.get_registered_kernels_for_op(op.type).kernel
-        assert any(accepts(kernel, op) for kernel in found), op

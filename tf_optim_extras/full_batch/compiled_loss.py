@@ -99,14 +99,22 @@ class SplitLoss:
             return False
         size = -(-probe.rows // 3)
         totals = self.totals(probe, size)
-        shares = [float(self.share(batch, totals)) for batch in probe.batches(size)]
+        strategy = self._model.distribute_strategy
+        on_replica = tf.autograph.experimental.do_not_convert(
+            lambda: tf.stack(
+                [self.share(batch, totals) for batch in probe.batches(size)]
+            )
+        )
+        shares = strategy.experimental_local_results(strategy.run(on_replica))[
+            0
+        ].numpy()
         dtypes = whole.dtype, self._model.compute_dtype
         limit = max(map(epsilon, dtypes)) ** 0.5 * sum(map(abs, shares))
         if abs(sum(shares) - float(whole)) > limit:
             raise ValueError(
                 f"The loss cannot be split: on {probe.rows} rows it is {float(whole):.6g}, "
                 f"but {sum(shares):.6g} when combined from batches. It couples rows, is "
-                "random, or is reduced in an overridden `compute_loss` by other than a "
+                "random, or has a term in an overridden `compute_loss` that is no plain "
                 "mean. Leave out `batch_size` and any `tf.distribute` strategy, or make "
                 "the loss return one value per row."
             )
@@ -157,11 +165,11 @@ class SplitLoss:
 
         loss = self._through(corrected, batch)
         share = loss * tf.cast(fraction, loss.dtype)
-        if any(self._summed_extras):
-            for extra, summed in zip(
-                self._model.losses, self._summed_extras, strict=True
-            ):
-                if summed:
-                    rest = scalar(tf.reduce_sum(extra)) * (1 - fraction)
-                    share += tf.cast(rest, loss.dtype)
+        # On a replica, Keras has divided the added losses by the number of replicas.
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync
+        if replicas == 1 and not any(self._summed_extras):
+            return share
+        for extra, summed in zip(self._model.losses, self._summed_extras, strict=True):
+            missing = (1.0 if summed else fraction) - fraction / replicas
+            share += tf.cast(missing * scalar(tf.reduce_sum(extra)), loss.dtype)
         return share

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,15 +22,14 @@ class Validation:
 
     def __init__(self, model: keras.Model, data: Data, batch_size: int) -> None:
         self._model, self._data, self._batch_size = model, data, batch_size
-        self._loss = split(model, data) if batch_size < data.rows else None
+        self._share = None
+        if batch_size < data.rows:
+            loss = split(model, data)
+            totals = loss.totals(data, batch_size)
+            self._share = self._traced(lambda batch: loss.share(batch, totals))
         # Run eagerly, this builds the metrics and finds bad data before training.
         model.test_step(tuple(data.cut(0, batch_size)))
         self._test = self._traced(lambda batch: model.test_step(tuple(batch)))
-        if self._loss is not None:
-            totals = self._loss.totals(data, batch_size)
-            self._share = self._traced(
-                functools.partial(self._loss.share, totals=totals)
-            )
 
     def _traced(self, function: Callable[[Data], Any]) -> Callable[[Data], Any]:
         """Trace `function` for each batch size, or run it eagerly if that fails."""
@@ -52,7 +50,7 @@ class Validation:
     def logs(self) -> dict[str, Any]:
         """Return the metrics at the current weights, under their `val_` names."""
         exact = {}
-        if self._loss is not None:
+        if self._share is not None:
             shares = map(self._share, self._data.batches(self._batch_size))
             exact["loss"] = sum(map(float, shares))
         self._model.reset_metrics()

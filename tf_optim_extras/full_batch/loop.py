@@ -56,7 +56,9 @@ def repeat(
         state, values = iterate(state, fresh)
         now = progress(state)
         row = tf.concat([now.loss[None], values], 0)
-        record = with_row_if(now.iterations > before, record, before - first.iterations, row)
+        record = with_row_if(
+            now.iterations > before, record, before - first.iterations, row
+        )
         return state, tf.constant(False), record
 
     record = tf.zeros([MAX_CHUNK, 1 + terms], tf.float64)

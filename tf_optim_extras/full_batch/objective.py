@@ -26,12 +26,16 @@ def strategy_of(variables: Sequence[tf.Variable]) -> tf.distribute.Strategy | No
     return next((strategy for strategy in found if strategy is not None), None)
 
 
+def _has_other_workers(strategy: tf.distribute.Strategy) -> bool:
+    return len(strategy.extended.worker_devices) < strategy.num_replicas_in_sync
+
+
 def is_per_replica(strategy: tf.distribute.Strategy | None, args: Any) -> bool:
     """Whether `args` differs between the replicas of `strategy`."""
     leaves = [x for x in tf.nest.flatten(args) if not isinstance(x, tf.Variable)]
     if strategy is None:
         return False
-    if len(strategy.extended.worker_devices) == 1 < strategy.num_replicas_in_sync:
+    if _has_other_workers(strategy) and len(strategy.extended.worker_devices) == 1:
         # On a worker with one replica, per-replica values are plain tensors.
         return bool(leaves)
     return any(isinstance(leaf, tf.distribute.DistributedValues) for leaf in leaves)
@@ -80,24 +84,31 @@ class Objective:
             point = layout.read()  # As the less precise variables have rounded it.
         if not is_per_replica(self.strategy, args):
             return Evaluation(point, *self.local(args))
-        return Evaluation(point, *self.summed(self.local, args))
+        return Evaluation(point, *self._summed(args))
 
-    def summed(self, local: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        """Run `local(args)` on each replica, and add up the results."""
-        strategy = self.strategy
-        if strategy is None:
-            return local(args)
+    def _summed(self, args: tuple[Any, ...]) -> Sums:
+        strategy: Any = self.strategy
 
         @tf.autograph.experimental.do_not_convert
-        def on_replica(*args: Any) -> Any:
+        def on_replica(*args: Any) -> Sums:
             if self.compile_replicas and not tf.executing_eagerly():
-                return tf.function(lambda: local(args), jit_compile=True)()
-            return local(args)
+                return tf.function(lambda: self.local(args), jit_compile=True)()
+            return self.local(args)
 
         return tf.nest.map_structure(
             lambda part: strategy.reduce("sum", part, axis=None),
             strategy.run(on_replica, args=args),
         )
+
+    def mean_over_workers(self, number: float) -> float:
+        """Return the mean of each worker's `number`. All workers must call this."""
+        strategy = self.strategy
+        if strategy is None or not _has_other_workers(strategy):
+            return number
+        values = strategy.experimental_distribute_values_from_function(
+            lambda _: scalar(number)
+        )
+        return float(strategy.reduce("mean", values, axis=None))
 
     def local(self, args: tuple[Any, ...]) -> Sums:
         """Return this replica's share of the value, gradient and terms."""

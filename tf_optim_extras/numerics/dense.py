@@ -21,7 +21,15 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_optim_extras.numerics.curvature import Pair
-from tf_optim_extras.numerics.tensors import dot, scalar, select, times, update_if, with_pair_if, with_row_if
+from tf_optim_extras.numerics.tensors import (
+    dot,
+    scalar,
+    select,
+    times,
+    update_if,
+    with_pair_if,
+    with_row_if,
+)
 
 Rule = Callable[[tf.Tensor, tf.Tensor, int], tuple[tf.Tensor, tf.Tensor]]
 
@@ -142,13 +150,13 @@ class Dense:
     def _fold(self, state: Hessian, due: tf.Tensor) -> Hessian:
         def fold(matrix: tf.Tensor) -> tf.Tensor:
             pairs = tf.reshape(scalar(state.rows), [-1, 1, 2, self.size])
-            weighted = tf.reduce_sum(
-                state.blocks[..., None] * pairs, axis=2
-            )
+            weighted = tf.reduce_sum(state.blocks[..., None] * pairs, axis=2)
             low_rank = tf.matmul(
                 tf.transpose(state.rows),
                 tf.cast(tf.reshape(weighted, [-1, self.size]), self.dtype),
             )
+            # No update damps an asymmetric rounding error, and each 1/τ enlarges it.
+            low_rank = (low_rank + tf.transpose(low_rank)) / 2
             index = tf.range(self.size)
             identity = tf.cast(index[:, None] == index[None, :], self.dtype)
             matrix = _scaled(state.scale, matrix) + times(state.diagonal, identity)

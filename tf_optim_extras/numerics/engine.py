@@ -34,7 +34,7 @@ NON_FINITE = 4
 
 #: The rounding error of a loss, in units of epsilon·|loss|, that a step may add.
 ROUNDING = 4.0
-#: Iterations with no new lowest loss or gradient before steps must lower the loss.
+#: Iterations without a new lowest loss or gradient, after which the search is strict.
 PATIENCE = 10
 #: How many of the latest losses the state holds.
 RECORD_LENGTH = 4096
@@ -178,9 +178,7 @@ def conclude(
         index=tf.where(reset, count(0), state.pairs),
         usable=moved & (yy > 0) & (sy > epsilon(model.dtype) * distance * tf.sqrt(yy)),
     )
-    curvature, direction = model.advance(
-        state.curvature, pair, found.gradient
-    )
+    curvature, direction = model.advance(state.curvature, pair, found.gradient)
     new = State(
         point=found.point,
         value=found.value,
@@ -232,10 +230,10 @@ def _choose_course(
         step = tf.where((guess > 0) & (guess < 1), guess, step)
     step = tf.where(steepest, 1 / length, step)
 
-    lower = fresh | (new.value < course.lowest_value)
+    rounding = ROUNDING * new.epsilon * tf.abs(new.value)
+    lower = fresh | (new.value < course.lowest_value - rounding)
     progress = lower | (new.gradient_norm < course.lowest_norm)
     idle = tf.where(progress, count(0), course.idle + 1)
-    rounding = ROUNDING * new.epsilon * tf.abs(new.value)
     search = line_search.start(new.value, slope, step, rounding, idle >= PATIENCE)
     exhausted = failed & course.steepest
     size = tf.maximum(tf.abs(old.value), tf.abs(new.value))

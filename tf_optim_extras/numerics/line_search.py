@@ -19,6 +19,7 @@ from tf_optim_extras.numerics.tensors import count, scalar, select
 C1 = 1e-4
 C2 = 0.9
 MAX_TRIALS = 30
+_MAX_TRIALS_IN_NOISE = 6
 
 # What the next evaluation is for, and so, once done, how the search ended.
 WOLFE = 0  # A trial. Done: it meets the Wolfe conditions.
@@ -41,7 +42,7 @@ class Search(NamedTuple):
     low: Trial  # The best trial with sufficient decrease.
     high: Trial  # The bracket's other end; at infinity until there is one.
     rounding: tf.Tensor  # Values closer than this cannot be told apart.
-    strict: tf.Tensor  # Whether only a lower value counts as a decrease.
+    strict: tf.Tensor  # Whether only a decrease beyond rounding may be accepted.
     # Two observations that explain a failure.
     gain: tf.Tensor  # The decrease that the curvature along the line predicts.
     jitter: tf.Tensor  # The largest small change that the slopes do not explain.
@@ -86,28 +87,30 @@ def advance(
     change = value - search.value
     # Where rounding hides the change, the slopes still show it. With this
     # estimate the test below is Hager and Zhang's approximate Wolfe condition.
-    hidden = (tf.abs(change) <= search.rounding) & ~search.strict
-    trial = Trial(
-        step, tf.where(hidden, step * (search.slope + slope) / 2, change), slope
-    )
-    sufficient = finite & (trial.rise < 0) & (trial.rise <= C1 * step * search.slope)
+    hidden = tf.abs(change) <= search.rounding
+    rise = tf.where(hidden, step * (search.slope + slope) / 2, change)
+    trial = Trial(step, rise, slope)
+    sufficient = finite & (rise < 0) & (rise <= C1 * step * search.slope)
     trying = search.stage == WOLFE
+    wolfe = trying & sufficient & (tf.abs(slope) <= -C2 * search.slope)
     done = (
-        (trying & sufficient & (tf.abs(slope) <= -C2 * search.slope))
-        | ((search.stage == FALLBACK) & finite & (change < 0))
+        (wolfe & ~(hidden & search.strict))
+        | ((search.stage == FALLBACK) & finite & (change < -search.rounding))
         | (search.stage == ORIGIN)
     )
 
-    too_long = ~sufficient | (trial.rise > low.rise)
+    too_long = ~sufficient | (rise > low.rise)
     passed_minimum = (slope > 0) == (high.step > low.step)
     high = select(too_long, trial, select(passed_minimum, low, high))
     low = select(too_long, low, trial)
-    # A bracket that holds only rounding noise is not worth narrowing far.
-    resolution = tf.where(-low.rise > search.rounding, scalar(1e-10), scalar(1e-3))
-    narrow = tf.abs(high.step - low.step) <= resolution * low.step
-    go_on = trying & (search.trials + 1 < MAX_TRIALS) & ~narrow
-    fall_back = trying & (low.step > 0)
-    following = _observe(search, change, slope)._replace(
+    narrow = tf.abs(high.step - low.step) <= 1e-10 * low.step
+    only_noise = tf.maximum(low.step, high.step) * -search.slope <= search.rounding
+    limit = tf.where(only_noise, count(_MAX_TRIALS_IN_NOISE), count(MAX_TRIALS))
+    go_on = trying & ~wolfe & ~narrow & (search.trials + 1 < limit)
+    fall_back = trying & (low.rise < -search.rounding)
+    observed = _observe(search, change, slope)
+    following = observed._replace(
+        gain=tf.where(wolfe, -rise, observed.gain),
         stage=tf.where(
             go_on, count(WOLFE), tf.where(fall_back, count(FALLBACK), count(ORIGIN))
         ),
@@ -145,13 +148,14 @@ def _next_step(low: Trial, high: Trial, too_long: tf.Tensor) -> tf.Tensor:
 
 def _observe(search: Search, change: tf.Tensor, slope: tf.Tensor) -> Search:
     """Update `gain` and `jitter` with a trial."""
-    # Only a trial far above rounding counts for the gain. At a kink, unlike at
+    # A change in the leading half of the digits is surely not rounding.
+    clear = tf.sqrt(search.rounding) * tf.sqrt(tf.abs(search.value))
+    # After the first, only such trials count for the gain. At a kink, unlike at
     # a smooth minimum, the gain then stays far above rounding too.
-    beyond = (slope > 0) & (change > 1e3 * search.rounding)
+    beyond = (slope > 0) & ((change > clear) | tf.math.is_inf(search.gain))
     gain = search.slope / (slope - search.slope) * search.slope * search.step / 2
     excess = tf.abs(change) - search.step * tf.maximum(-search.slope, tf.abs(slope))
-    # A change in the leading half of the digits is not rounding.
-    small = excess <= tf.sqrt(search.rounding) * tf.sqrt(tf.abs(search.value))
+    small = excess <= clear
     return search._replace(
         gain=tf.where(beyond & (gain < search.gain), gain, search.gain),
         jitter=tf.where(small & (excess > search.jitter), excess, search.jitter),

@@ -182,10 +182,12 @@ class QuasiNewton(ResumableOptimizer):
                 f"`grads` must hold a gradient for each of the {len(variables)} "
                 f"variables, and not only None. Received: grads={grads}"
             )
+        # Checks come before building: a `tf.function` whose first trace creates
+        # variables and then raises does nothing on later calls.
+        loss, present = self._inbox.take(loss)
         layout = self._attach(variables).layout
         by_variable = {id(backing(v)): g for v, g in zip(variables, grads, strict=True)}
         gradient = layout.flatten([by_variable[id(v)] for v in layout.variables])
-        loss, present = self._inbox.take(loss)
         halt = ~present | self._inconsistent.is_set
 
         def step(strategy: Any, loss: Any, gradient: Any, halt: Any) -> tf.Tensor:

@@ -105,7 +105,7 @@ def of_engine(state: Any, tolerance: float, loss_tolerance: float) -> Verdict:
     ):
         return stalled(
             "The slope stays negative as far as the search reaches, so the loss is "
-            "probably unbounded below, or its gradient is wrong."
+            "probably unbounded below, or has a wrong gradient."
         )
     estimate = rounding_error(
         value, state.point.numpy(), state.gradient.numpy(), epsilon
