@@ -1,12 +1,13 @@
 """A callback that hides the line search from the rest of `model.fit`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_optim_extras.numerics import engine, stepwise
-from tf_optim_extras.optimizers.quasi_newton import QuasiNewton, Run
+from tf_optim_extras.optimizers.quasi_newton import QuasiNewton
 
 
 class QuasiNewtonMonitor(keras.callbacks.Callback):
@@ -30,7 +31,7 @@ class QuasiNewtonMonitor(keras.callbacks.Callback):
 
     def __init__(self) -> None:
         super().__init__()
-        self._moves: tuple[Run, Any, Any] | None = None
+        self._moves: dict[Callable[[], None], Any] = {}
 
     def on_train_begin(self, logs: Any = None) -> None:
         optimizer = self.model.optimizer
@@ -43,23 +44,19 @@ class QuasiNewtonMonitor(keras.callbacks.Callback):
         if optimizer.built:
             optimizer._run.suspend()
 
-    def _move(self, to_trial: bool) -> None:
-        run = self.model.optimizer._run
-        if self._moves is None or self._moves[0] is not run:
-            traced = (
-                tf.function(move, autograph=False).get_concrete_function()
-                for move in (run.show_accepted, run.show_trial)
-            )
-            self._moves = (run, next(traced), next(traced))
-        self._moves[2 if to_trial else 1]()
+    def _traced(self, move: Callable[[], None]) -> Callable[[], None]:
+        if move not in self._moves:
+            traced = tf.function(move, autograph=False)
+            self._moves[move] = traced.get_concrete_function()
+        return self._moves[move]
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self.model.optimizer.built:
-            self._move(to_trial=True)
+            self._traced(self.model.optimizer._run.show_trial)()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         optimizer = self.model.optimizer
-        self._move(to_trial=False)
+        self._traced(optimizer._run.show_accepted)()
         optimizer._raise_pending()
         run = optimizer._run
         confirmed = run.phase.numpy() >= stepwise.FIRST_TRIAL

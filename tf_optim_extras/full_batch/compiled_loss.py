@@ -28,7 +28,7 @@ class _Term(NamedTuple):
     """One compiled loss on one batch."""
 
     total: tf.Tensor  # Before the reduction divides it.
-    count: tf.Tensor | None  # The divisor. None if the loss reduces by itself.
+    divisor: tf.Tensor | None  # None if the loss reduces by itself.
     per_row: bool = True  # Whether the divisor is proportional to the rows.
     summed: bool = False  # Whether the reduction is declared to be a sum.
 
@@ -112,11 +112,11 @@ class SplitLoss:
         limit = max(map(epsilon, dtypes)) ** 0.5 * sum(map(abs, shares))
         if abs(sum(shares) - float(whole)) > limit:
             raise ValueError(
-                f"The loss cannot be split: on {probe.rows} rows it is {float(whole):.6g}, "
-                f"but {sum(shares):.6g} when combined from batches. It couples rows, is "
-                "random, or has a term in an overridden `compute_loss` that is no plain "
-                "mean. Leave out `batch_size` and any `tf.distribute` strategy, or make "
-                "the loss return one value per row."
+                f"The loss cannot be split: on {probe.rows} rows it is "
+                f"{float(whole):.6g}, but {sum(shares):.6g} when combined from "
+                "batches. It couples rows, is random, or has a term in an overridden "
+                "`compute_loss` that is no plain mean. Leave out `batch_size` and any "
+                "`tf.distribute` strategy, or make the loss return one value per row."
             )
         return True
 
@@ -144,7 +144,9 @@ class SplitLoss:
         counts = []
         for batch in data.batches(batch_size):
             terms = self._inspect(batch)[0]
-            counts.append([0.0 if t.count is None else float(t.count) for t in terms])
+            counts.append(
+                [0.0 if t.divisor is None else float(t.divisor) for t in terms]
+            )
             if all(term.per_row for term in terms):
                 counts = [[count / batch.rows * data.rows for count in counts[0]]]
                 break
@@ -157,7 +159,7 @@ class SplitLoss:
 
         def corrected(loss: keras.Loss, *arguments: Any) -> tf.Tensor:
             term, place = _measure(loss, *arguments), next(places)
-            if term.count is not None:
+            if term.divisor is not None:
                 factor = tf.math.divide_no_nan(1 / fraction, totals[1 + place])
             else:
                 factor = 1 / fraction if self._summed[place] else scalar(1.0)

@@ -136,7 +136,7 @@ class _Tally:
         size = sizes.get(key, 1)
         began = time.perf_counter()
         self.chunk = self.runner.advance(min(size, remaining))
-        # Collectives are matched by their place in a loop, so workers need equal chunks.
+        # Collectives pair up by their place in a loop, so workers need equal chunks.
         seconds = problem.objective.mean_over_workers(time.perf_counter() - began)
         rows = self.chunk.rows
         if len(rows) and problem.mode != "eager":

@@ -107,7 +107,8 @@ def fit_full_batch(
             parts = keras.utils.unpack_x_y_sample_weight(tuple(parts))
         else:
             parts = parts, None, None
-        held_out = data_module.load(*parts, argument="validation_data")
+        x_val, y_val, weights_val = parts
+        held_out = data_module.load(x_val, y_val, weights_val, "validation_data")
     if not all(layer.built for layer in _internals.all_layers(model)):
         with model.distribute_strategy.scope():
             model(data.cut(0, 1).x, training=False)
@@ -137,17 +138,18 @@ def _check_model(model: Any) -> None:
     _checks.not_legacy("model", model)
     if not isinstance(model, keras.Model):
         raise TypeError(
-            f"`model` must be a `keras.Model`, but it is a {type(model).__name__}. For "
-            "anything else, use `tf_optim_extras.minimize`."
+            f"`model` must be a `keras.Model`, but it is a {type(model).__name__}. "
+            "For anything else, use `tf_optim_extras.minimize`."
         )
     if not model.compiled:
         raise ValueError(
-            "`model` is not compiled, so it has no loss. Call `model.compile(loss=...)`."
+            "`model` is not compiled, so it has no loss. Call "
+            "`model.compile(loss=...)`."
         )
     if getattr(model.train_step, "__func__", None) is not keras.Model.train_step:
         raise ValueError(
             "`model` overrides `train_step`, which `fit_full_batch` would bypass. Pass "
-            "its loss to `tf_optim_extras.minimize`, or override `compute_loss` instead."
+            "its loss to `tf_optim_extras.minimize`, or override `compute_loss`."
         )
 
 
@@ -165,9 +167,9 @@ def _check_callbacks(callbacks: Any, model: keras.Model, optimizer: Any) -> list
             and optimizer is not model.optimizer
         ):
             raise ValueError(
-                f"{type(callback).__name__} acts on the model's own optimizer, but this "
-                f"run uses another {type(optimizer).__name__}. Compile the model with "
-                "the optimizer, and pass `optimizer=model.optimizer`."
+                f"{type(callback).__name__} acts on the model's own optimizer, but "
+                f"this run uses another {type(optimizer).__name__}. Compile the model "
+                "with the optimizer, and pass `optimizer=model.optimizer`."
             )
     return callbacks
 

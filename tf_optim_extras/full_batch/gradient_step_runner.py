@@ -11,7 +11,7 @@ from tf_optim_extras.full_batch.driver import Chunk
 from tf_optim_extras.full_batch.objective import Objective, strategy_of
 from tf_optim_extras.full_batch.problem import Problem
 from tf_optim_extras.numerics.flatten import backing
-from tf_optim_extras.numerics.tensors import count, largest, scalar, select
+from tf_optim_extras.numerics.tensors import count, largest, scalar, select, update_if
 from tf_optim_extras.optimizers import verdict
 
 
@@ -74,10 +74,7 @@ class GradientStepRunner:
         optimizer, objective = self._optimizer, self._problem.objective
 
         @tf.autograph.experimental.do_not_convert
-        def apply() -> None:
-            # The optimizer sums over replicas, and `gradient` is the sum already.
-            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-            share = tf.cast(replica == 0, tf.float32)
+        def apply(share: tf.Tensor) -> None:
             if getattr(optimizer, "needs_loss", False):
                 options = {
                     "loss": tf.cast(value * scalar(share), objective.facts.dtype)
@@ -95,10 +92,17 @@ class GradientStepRunner:
             optimizer.apply([p for p, _ in used], [v for _, v in used], **options)
 
         self._layout.write(point)
-        if objective.strategy is None:
-            apply()
+        strategy = objective.strategy
+        if strategy is None:
+            apply(tf.constant(1.0))
         else:
-            objective.strategy.run(apply)
+            # The optimizer sums over replicas, and `gradient` is the sum already.
+            shares = strategy.experimental_distribute_values_from_function(
+                lambda replica: tf.constant(
+                    float(replica.replica_id_in_sync_group == 0)
+                )
+            )
+            strategy.run(apply, args=(shares,))
         return [self._layout.read()]
 
     def begin(self) -> None:
@@ -140,8 +144,8 @@ class GradientStepRunner:
         if state.failures.numpy():
             return verdict.Verdict(
                 "non_finite",
-                "An update led to a loss or gradient that is not finite, so the weights "
-                "are at the last finite point. Lower the learning rate.",
+                "An update led to a loss or gradient that is not finite, so the "
+                "weights are at the last finite point. Lower the learning rate.",
             )
         return verdict.Verdict(
             "max_iterations",
@@ -156,7 +160,7 @@ def _finite(value: tf.Tensor, gradient_norm: tf.Tensor) -> tf.Tensor:
 
 def _loop(
     update: _Call,
-    function: _Call,
+    function: Callable[..., Any],
     terms: int,
     inputs: Sequence[Any],
     variables: _State,
@@ -166,10 +170,12 @@ def _loop(
     evaluate = loop.evaluation_site(function, inputs, terms)
 
     def iterate(state: _State, fresh: tf.Tensor) -> tuple[_State, tf.Tensor]:
-        point = tf.cond(
-            fresh, lambda: state.point, lambda: update(state[:3], inputs)[0]
-        )
-        found = evaluate(tf.ensure_shape(point, state.point.shape))
+        def step(point: tf.Tensor) -> tf.Tensor:
+            moved = update([point, state.value, state.gradient], inputs)[0]
+            return tf.ensure_shape(moved, point.shape)
+
+        # Not `tf.cond`, in which the replicas of a strategy cannot meet.
+        found = evaluate(update_if(~fresh, step, state.point))
         norm = largest(found.gradient)
         finite = _finite(found.value, norm) & tf.math.is_finite(largest(found.point))
         return _State(

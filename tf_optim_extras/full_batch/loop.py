@@ -26,7 +26,7 @@ def evaluation_site(
     """Turn the parts of `Problem.evaluator` into a function of the point."""
 
     def evaluate(point: tf.Tensor) -> Evaluation:
-        shapes = point.shape, [], point.shape, [terms]
+        shapes: tuple[Any, ...] = point.shape, [], point.shape, [terms]
         return Evaluation(*map(tf.ensure_shape, function([point], inputs), shapes))
 
     return evaluate

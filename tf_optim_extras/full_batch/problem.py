@@ -139,9 +139,7 @@ class Problem:
         traced = tf.function(lambda *a: function(*a[:-1]), autograph=False)
         return traces.bind(traced.get_concrete_function(*specs, []), self.objective)
 
-    def run(
-        self, loop: Callable[..., Any], fixed: Sequence[Hashable], *args: Any
-    ) -> Any:
+    def run(self, loop: Callable[..., Any], fixed: Sequence[Any], *args: Any) -> Any:
         """Return `loop(*fixed, *args)`, compiled once for each `loop` and `fixed`.
 
         `args` are tensors and variables, whose shapes `fixed` must determine.
@@ -159,14 +157,14 @@ class Problem:
             if trace.why_not_graph is not None:
                 trace.announced = True
                 _checks.warn(
-                    "The loss runs eagerly, which is slow, because `tf.function` cannot "
-                    f"trace it ({_headline(trace.why_not_graph)})."
+                    "The loss runs eagerly, which is slow, because `tf.function` "
+                    f"cannot trace it ({_headline(trace.why_not_graph)})."
                 )
             elif self._try_xla and self.mode == "graph":
                 trace.announced = True
                 _checks.warn(
-                    f"The loss runs as a plain graph, because {trace.why_not_xla}. Pass "
-                    "jit_compile=False to ask for that."
+                    f"The loss runs as a plain graph, because {trace.why_not_xla}. "
+                    "Pass jit_compile=False to ask for that."
                 )
         return result
 

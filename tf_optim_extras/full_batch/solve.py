@@ -43,8 +43,9 @@ def check_options(
         optimizer = LBFGS()
     if not isinstance(optimizer, keras.optimizers.Optimizer | TFPSolver):
         raise TypeError(
-            "`optimizer` must be an optimizer object, such as `tf_optim_extras.LBFGS()` "
-            f"or `keras.optimizers.Adam()`. Received: optimizer={optimizer!r}"
+            "`optimizer` must be an optimizer object, such as "
+            "`tf_optim_extras.LBFGS()` or `keras.optimizers.Adam()`. "
+            f"Received: optimizer={optimizer!r}"
         )
     if max_iterations is None:
         own = isinstance(optimizer, TFPSolver)

@@ -16,9 +16,9 @@ def collect(source: Any, argument: str) -> list[Any]:
     for leaf in tf.nest.flatten(source):
         if not isinstance(leaf, keras.Layer | tf.Module | keras.Variable | tf.Variable):
             raise TypeError(
-                f"`{argument}` must be a model, layer, `tf.Module`, variable, or a nest "
-                f"of them, but it holds a {type(leaf).__name__}. To optimise a tensor "
-                "or an array, wrap it in `tf.Variable`."
+                f"`{argument}` must be a model, layer, `tf.Module`, variable, or a "
+                f"nest of them, but it holds a {type(leaf).__name__}. To optimise a "
+                "tensor or an array, wrap it in `tf.Variable`."
             )
         if isinstance(leaf, keras.Variable | tf.Variable) and not leaf.trainable:
             _checks.warn(

@@ -15,7 +15,7 @@ def create(model: Curvature, add_variable: Callable[..., Any]) -> engine.State:
 
     def walk(spec: Any, path: tuple[str, ...]) -> Any:
         if isinstance(spec, tf.TensorSpec):
-            # Collective ops, which set up distributed variables, take no booleans.
+            # Numbers are safe with every strategy; booleans depend on its collectives.
             dtype = tf.int64 if spec.dtype == tf.bool else spec.dtype
             return backing(add_variable(".".join(path), spec.shape, dtype))
         parts = spec._asdict().items()

@@ -41,7 +41,7 @@ def refuse_constraints(method: str, variables: Sequence[Any]) -> None:
             )
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     """A built optimizer's parts, in a plain object that Keras does not track."""
 

@@ -57,8 +57,12 @@ class Rprop(ResumableOptimizer):
             self._add_state(f"step_{i}", variable.shape, dtype, self.step_init)
             for i, (variable, dtype) in enumerate(zip(variables, dtypes, strict=True))
         ]
+        # Workers send each other a new variable's value, and cannot send int8.
+        strategy = tf.distribute.get_strategy()
+        shared = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+        trend_dtype = tf.float16 if shared else tf.int8
         self._trends = [
-            self._add_state(f"trend_{i}", variable.shape, tf.int8)
+            self._add_state(f"trend_{i}", variable.shape, trend_dtype)
             for i, variable in enumerate(variables)
         ]
         # A closure, so that neither Keras nor a checkpoint takes them for state.
@@ -92,6 +96,7 @@ class Rprop(ResumableOptimizer):
             backing(v) for v in (variable, self._steps[index], self._trends[index])
         ]
         state = rprop_rule.State(*map(tf.convert_to_tensor, slots))
+        state = state._replace(trend=tf.cast(state.trend, tf.int8))
         dtype = state.step.dtype
         rate = tf.cast(tf.convert_to_tensor(learning_rate, dtype_hint=dtype), dtype)
         sizes = (self.step_inc, self.step_dec, self.step_min, self.step_max)
@@ -102,7 +107,7 @@ class Rprop(ResumableOptimizer):
         update = rprop_rule.fused_update if fuse else rprop_rule.update
         state = update(state, gradient, settings, self._undo_rate(index, rate))
         for slot, value in zip(slots, state, strict=True):
-            slot.assign(value)
+            slot.assign(tf.cast(value, slot.dtype))
 
     def _undo_rate(self, index: int, rate: tf.Tensor) -> tf.Tensor | None:
         """Return the rate at which a flip takes back this variable's last move."""
