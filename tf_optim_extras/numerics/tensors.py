@@ -27,7 +27,7 @@ def count(value: int) -> tf.Tensor:
 
 def dot(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """Return the inner product of two vectors as a scalar."""
-    return scalar(tf.reduce_sum(a * b))
+    return scalar(tf.reshape(tf.matmul(a[None], b[:, None]), []))
 
 
 def times(factor: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:

@@ -71,6 +71,8 @@ class Run:
 
     def suspend(self) -> None:
         """Rest on the accepted point. The next step evaluates afresh."""
+        if tf.executing_eagerly() and self.phase.numpy() == stepwise.START:
+            return
         self.show_accepted()
         self.phase.assign(count(stepwise.START))
 
