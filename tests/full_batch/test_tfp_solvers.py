@@ -23,11 +23,6 @@ EAGER = MODES["eager"]
 reference = functools.cache(direct_tfp)
 
 
-@pytest.fixture
-def _fresh_keras_settings():
-    """Replaces the reseeding, which makes TensorFlow optimise every graph anew."""
-
-
 @pytest.fixture(params=list(SOLVERS))
 def method(request):
     return request.param
