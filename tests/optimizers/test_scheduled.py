@@ -217,6 +217,7 @@ def test_two_replicas(strategy, mode, scaled):
         outer = optimizer = toe.ScheduledOptimizer(SGD(), ramp(), max_grad_norm=2.5)
         if scaled:
             outer = LossScaleOptimizer(optimizer, initial_scale=1.0)
+            outer.build([weight])  # In a trace, older versions fail at this.
 
     def replica_step(gradients):
         replica = tf.distribute.get_replica_context().replica_id_in_sync_group

@@ -35,6 +35,15 @@ class Blueprint:
 
     def __init__(self, graph: Any, inputs: list[str], outputs: list[str]) -> None:
         self._graph, self._inputs, self._outputs = graph, inputs, outputs
+        # An import keeps the nodes that it replaces, and TensorFlow 2.18 cannot
+        # compile a loop with a placeholder in it, even an unused one.
+        replaced = {name.partition(":")[0] for name in inputs}
+        for node in graph.node:
+            if node.name in replaced:
+                node.op = "Const"
+                node.ClearField("attr")
+                node.attr["dtype"].type = tf.float32.as_datatype_enum
+                node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(0.0))
         if graph.library.function:
             _adopt_inner_functions(graph)
 
@@ -73,11 +82,11 @@ def share(traced: Any) -> Bound:
     kept = dict(known[-1][0].items() & digests.items()) if known else digests
     kept = match[0] if match else kept
     varying = [node for i, node in enumerate(data) if i not in kept]
+    values = [tf.constant(tf.make_ndarray(n.attr["value"].tensor)) for n in varying]
     if match is None:
         inputs += [f"{node.name}:0" for node in varying]
         match = kept, Blueprint(graph, inputs, outputs)
         known.append(match)
-    values = [tf.constant(tf.make_ndarray(n.attr["value"].tensor)) for n in varying]
     return Bound(match[1], [*traced.captured_inputs, *values])
 
 
