@@ -48,6 +48,12 @@ def branched(loss):
     return model, x, y, weights if isinstance(loss, keras.Loss) else None
 
 
+def masked_mean_error():
+    """Keras 3.12 adds 1e-7 to a masked mean's divisor. A split uses the true one."""
+    ones = keras.layers.Masking()(np.ones((1, 15, 1)))
+    return abs(float(keras.losses.MeanAbsoluteError()(np.zeros((1, 15, 1)), ones)) - 1)
+
+
 def first_step(model, x, y, **options):
     """Return the loss, and the gradient as a unit step of SGD shows it."""
     before = flat_weights(model)
@@ -76,11 +82,11 @@ def test_batches_give_the_loss_and_gradient_of_one_whole_batch(make_loss):
         loss, gradient = first_step(
             model, x, y, sample_weight=weights, batch_size=batch_size
         )
-        np.testing.assert_allclose(
-            gradient, np.concatenate([np.ravel(p) for p in parts]), atol=1e-12
-        )
+        tolerance = 1e-12 + (10 * masked_mean_error() if batch_size else 0)
+        expected = np.concatenate([np.ravel(part) for part in parts])
+        np.testing.assert_allclose(gradient, expected, rtol=0, atol=tolerance)
         logs = model.evaluate(x, y, 23, 0, weights, return_dict=True)
-        assert loss == pytest.approx(logs["loss"], rel=1e-12)
+        assert loss == pytest.approx(logs["loss"], rel=tolerance)
 
 
 def test_masked_sequences_in_batches_under_xla():
