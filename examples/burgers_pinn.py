@@ -90,11 +90,11 @@ def plot(x, t, u, error, path):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--iterations", type=int, default=250, help="in each round")
-    parser.add_argument("--points", type=int, default=4000)
+    parser.add_argument("--points", type=int, default=6000)
     parser.add_argument("--width", type=int, default=20)
-    parser.add_argument("--depth", type=int, default=3)
+    parser.add_argument("--depth", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", default="burgers.png")
     options = parser.parse_args(argv)

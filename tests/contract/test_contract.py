@@ -65,6 +65,16 @@ def test_config_round_trip(entry):
     assert pickle.loads(pickle.dumps(made)).get_config() == made.get_config()
 
 
+@each(OPTIMIZERS)
+def test_instances_share_variable_names_so_that_tensorflow_caches_nothing_new(entry):
+    def paths():
+        optimizer = entry.make()
+        optimizer.build([tf.Variable(1.0)])
+        return [variable.path for variable in optimizer.variables]
+
+    assert paths() == paths()
+
+
 @each(SOLVERS)
 def test_a_pickled_solver_gives_the_same_run(entry):
     x, y = small_data()

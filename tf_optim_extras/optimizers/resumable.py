@@ -50,7 +50,9 @@ class ResumableOptimizer(keras.optimizers.Optimizer):
                 f"{type(self).__name__} needs Keras's TensorFlow backend, but the "
                 f"backend is {keras.config.backend()!r}. Set KERAS_BACKEND=tensorflow."
             )
-        super().__init__(**kwargs)
+        # Not a numbered name: TensorFlow keeps a kernel for each new variable name.
+        name = kwargs.pop("name", None) or type(self).__name__.lower()
+        super().__init__(name=name, **kwargs)
         self._ledger = _Ledger()
 
     def _add_state(
