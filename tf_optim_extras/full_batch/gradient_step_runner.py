@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_optim_extras.callbacks.rate_access import layers_of
 from tf_optim_extras.full_batch import loop
 from tf_optim_extras.full_batch.driver import Chunk
 from tf_optim_extras.full_batch.objective import Objective, strategy_of
@@ -37,14 +38,11 @@ class _Call(NamedTuple):
 
 def attach(optimizer: keras.optimizers.Optimizer, objective: Objective) -> None:
     """Check that the optimizer can train the objective, and build it if need be."""
-    part = optimizer
-    while part is not None:
-        if part.gradient_accumulation_steps:
-            raise ValueError(
-                "`optimizer` accumulates gradients, but every iteration here already "
-                "has the full gradient. Leave out `gradient_accumulation_steps`."
-            )
-        part = getattr(part, "inner_optimizer", None)
+    if any(part.gradient_accumulation_steps for part in layers_of(optimizer)):
+        raise ValueError(
+            "`optimizer` accumulates gradients, but every iteration here already has "
+            "the full gradient. Leave out `gradient_accumulation_steps`."
+        )
     strategy = objective.strategy
     if strategy_of([backing(v) for v in optimizer.variables]) is not strategy:
         raise ValueError(

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_optim_extras.full_batch import tfp_iteration, tfp_options, tfp_verdict
 from tf_optim_extras.full_batch.objective import Objective
 from tf_optim_extras.full_batch.tfp_iteration import RUNNING, Plan, Settings, State
+from tf_optim_extras.full_batch.traces import trace_function
 from tf_optim_extras.numerics.tensors import count
 from tf_optim_extras.result import Result
 
@@ -42,7 +43,7 @@ class TracedRuns:
     ) -> None:
         """Add a run to the graph that is being built."""
         layout = objective.layout
-        evaluate = _concrete(
+        evaluate = trace_function(
             lambda point: objective.evaluate(point, objective.args),
             tf.TensorSpec([layout.size], layout.dtype),
         )
@@ -133,10 +134,3 @@ def _outside_graph(create: Callable[[], Any]) -> Any:
     """
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(create).result()
-
-
-def _concrete(function: Callable[..., Any], spec: tf.TensorSpec) -> Any:
-    try:
-        return tf.function(function, autograph=False).get_concrete_function(spec)
-    except tf.errors.OperatorNotAllowedInGraphError:
-        return tf.function(function).get_concrete_function(spec)

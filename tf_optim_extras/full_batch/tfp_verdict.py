@@ -62,11 +62,7 @@ def judge(settings: Settings, state: State) -> Verdict:
     if status == iteration.STOPPED:
         return Verdict("stopped", "The `stopping_condition` asked to stop.")
     if status == iteration.NOISY:
-        return Verdict(
-            "stalled",
-            "The loss is noisy: it differs at one and the same point. Take dropout "
-            "and random sampling out of it.",
-        )
+        return verdict.NOISY
     if status in _CRITERIA:
         what, name = _CRITERIA[status]
         return Verdict(

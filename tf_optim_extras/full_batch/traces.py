@@ -5,7 +5,7 @@ import functools
 import inspect
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -101,11 +101,17 @@ def _concrete(objective: Objective, cast: bool, jit_compile: bool) -> Any:
     def evaluate(point: tf.Tensor, tensors: list[Any]) -> list[tf.Tensor]:
         return list(objective.evaluate(point, arguments.packed(tensors)))
 
-    traced = functools.partial(tf.function, evaluate, jit_compile=jit_compile or None)
+    return trace_function(evaluate, *specs, jit_compile=jit_compile)
+
+
+def trace_function(
+    function: Callable[..., Any], *specs: Any, jit_compile: bool = False
+) -> Any:
+    """Trace `function`. AutoGraph is slow, so it is used only where needed."""
+    traced = functools.partial(tf.function, function, jit_compile=jit_compile or None)
     try:
         return traced(autograph=False).get_concrete_function(*specs)
     except tf.errors.OperatorNotAllowedInGraphError:
-        # AutoGraph is slow, and is needed only for `if` or `for` on a tensor.
         return traced().get_concrete_function(*specs)
 
 

@@ -20,6 +20,11 @@ NON_FINITE_START = Verdict(
     "unchanged. Look for NaN or infinity in the data, and for a logarithm, root or "
     "division outside its domain.",
 )
+NOISY = Verdict(
+    "stalled",
+    "The loss is noisy: it differs at one and the same point. Take dropout and random "
+    "sampling out of it.",
+)
 
 
 def small_gradient(norm: float, tolerance: float) -> Verdict:
@@ -95,10 +100,7 @@ def of_engine(state: Any, tolerance: float, loss_tolerance: float) -> Verdict:
             f"within the loss tolerance of {loss_tolerance:.3g}.",
         )
     if read(course.noisy):
-        return stalled(
-            "The loss is noisy: it differs at one and the same point. Take dropout "
-            "and random sampling out of it."
-        )
+        return NOISY
     value, epsilon = read(state.value), read(state.epsilon)
     if math.isinf(read(course.search.high.step)) and math.isinf(
         read(course.search.gain)
