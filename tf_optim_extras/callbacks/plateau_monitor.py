@@ -113,6 +113,7 @@ class PlateauMonitor(keras.callbacks.Callback):
         """Ask Keras: show one of its callbacks two values, and see which it keeps."""
         probe = keras.callbacks.EarlyStopping(self.monitor, patience=3)
         probe.set_model(self.model)
+        probe.on_train_begin()
         try:
             for epoch in range(2):
                 probe.on_epoch_end(epoch, {self.monitor: float(epoch)})
