@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_optim_extras.full_batch.driver import MAX_CHUNK, Chunk
+from tf_optim_extras.numerics import packed_loop
 from tf_optim_extras.numerics.engine import Evaluation
 from tf_optim_extras.numerics.tensors import count, scalar, with_row_if
 
@@ -62,9 +63,7 @@ def repeat(
         return state, tf.constant(False), record
 
     record = tf.zeros([MAX_CHUNK, 1 + terms], tf.float64)
-    state, _, record = tf.while_loop(
-        go_on, body, (state, fresh, record), parallel_iterations=1
-    )
+    state, _, record = packed_loop.while_loop(go_on, body, (state, fresh, record))
     now = progress(state)
     now = now._replace(
         iterations=now.iterations - first.iterations,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_optim_extras.numerics import line_search
+from tf_optim_extras.numerics import line_search, packed_loop
 from tf_optim_extras.numerics.curvature import Curvature, Pair
 from tf_optim_extras.numerics.flatten import epsilon
 from tf_optim_extras.numerics.line_search import Search
@@ -132,7 +132,7 @@ def iterate(
 
     search = state.course.search
     blank = tf.zeros_like(state.point)
-    search, _, found, slope, spent = tf.while_loop(
+    search, _, found, slope, spent = packed_loop.while_loop(
         lambda _, done, *rest: ~done,
         try_point,
         (
@@ -142,7 +142,6 @@ def iterate(
             scalar(0.0),
             state.evaluations,
         ),
-        parallel_iterations=1,
     )
     state = state._replace(evaluations=spent)
     return conclude(model, settings, state, search, found, slope, fresh), found.terms

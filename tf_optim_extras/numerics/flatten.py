@@ -45,7 +45,7 @@ class Layout:
         flat = [
             tf.zeros([size], self.dtype)
             if part is None
-            else tf.reshape(tf.cast(dense(part), self.dtype), [size])
+            else _conformed(dense(part), [size], self.dtype)
             for part, size in zip(parts, self.sizes, strict=True)
         ]
         if not self._stitch:
@@ -57,7 +57,7 @@ class Layout:
         """Split `vector` into tensors with the variables' shapes and dtypes."""
         parts = tf.split(vector, self.sizes)
         return [
-            tf.cast(tf.reshape(part, variable.shape), variable.dtype)
+            _conformed(part, variable.shape, variable.dtype)
             for part, variable in zip(parts, self.variables, strict=True)
         ]
 
@@ -69,6 +69,13 @@ class Layout:
         """Assign `vector` to the variables."""
         for variable, part in zip(self.variables, self.unflatten(vector), strict=True):
             variable.assign(part)
+
+
+def _conformed(tensor: tf.Tensor, shape: Any, dtype: tf.DType) -> tf.Tensor:
+    """Reshape and cast. Eagerly, even an op that changes nothing is slow."""
+    if tensor.shape != shape:
+        tensor = tf.reshape(tensor, shape)
+    return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
 
 
 def epsilon(dtype: tf.DType) -> float:
