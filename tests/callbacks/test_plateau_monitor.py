@@ -32,13 +32,18 @@ class Closeness(keras.metrics.Accuracy):
         super().update_state(keras.ops.ones_like(close), close)
 
 
-@pytest.mark.parametrize("monitor", ["val_loss", "loss", "val_close"])
-def test_same_run_as_with_the_keras_callback(monitor):
+@pytest.mark.parametrize(
+    ("monitor", "direction"),
+    [("val_loss", "min"), ("loss", "min"), ("val_close", "max")],
+)
+def test_same_run_as_with_the_keras_callback(monitor, direction):
     settings = {"factor": 0.7, "patience": 1, "min_delta": 0.01, "cooldown": 2}
     ours = compiled(toe.ReduceOnPlateau(**settings), metrics=[Closeness("close")])
     stock = compiled(None, keras.optimizers.Adam(0.25), metrics=[Closeness("close")])
     found = fit(ours, [toe.PlateauMonitor(monitor)], 8)
-    expected = fit(stock, [keras.callbacks.ReduceLROnPlateau(monitor, **settings)], 8)
+    # Ours must find the direction itself. Keras 3.10 would guess from the name.
+    callback = keras.callbacks.ReduceLROnPlateau(monitor, mode=direction, **settings)
+    expected = fit(stock, [callback], 8)
     assert found == expected
     assert len(set(found["learning_rate"])) > 1
     np.testing.assert_equal(flat_weights(ours), flat_weights(stock))

@@ -49,7 +49,7 @@ def branched(loss):
 
 
 def masked_mean_error():
-    """Keras 3.12 adds 1e-7 to a masked mean's divisor. A split uses the true one."""
+    """Older Keras adds 1e-7 to a masked mean's divisor. A split uses the true one."""
     ones = keras.layers.Masking()(np.ones((1, 15, 1)))
     return abs(float(keras.losses.MeanAbsoluteError()(np.zeros((1, 15, 1)), ones)) - 1)
 
