@@ -36,19 +36,19 @@ def _lbfgs(arena: Arena, report: Report, workload: str, iterations: int, repeats
 
 def fit(arena: Arena, report: Report) -> None:
     """L-BFGS per iteration on a small network."""
-    ratio = _lbfgs(arena, report, "fit", iterations=1000, repeats=5)
+    ratio = _lbfgs(arena, report, "fit", iterations=1000, repeats=21)
     report.at_most("`LBFGS` on fit, time over its evaluations'", ratio, 1.4)
 
 
 def pinn(arena: Arena, report: Report) -> None:
     """L-BFGS per iteration on a physics-informed network."""
-    ratio = _lbfgs(arena, report, "pinn", iterations=250, repeats=3)
+    ratio = _lbfgs(arena, report, "pinn", iterations=250, repeats=9)
     report.at_most("`LBFGS` on pinn, time over its evaluations'", ratio, 1.15)
 
 
 def big(arena: Arena, report: Report) -> None:
     """L-BFGS per iteration on a million parameters."""
-    _lbfgs(arena, report, "big", iterations=40, repeats=3)
+    _lbfgs(arena, report, "big", iterations=40, repeats=9)
 
 
 def _dense_entries(methods):
@@ -208,7 +208,7 @@ def overhead(arena: Arena, report: Report) -> None:
     """What the wrapper and the per-step callback add to a step of `fit`."""
     setups = ("wrapper", "inner", "callback", "empty callback")
     entries = {setup: Entry("steps.Fit", 1000, {"setup": setup}) for setup in setups}
-    times = report.timings("A step of `fit` on the digits", arena.race(entries, 7))
+    times = report.timings("A step of `fit` on the digits", arena.race(entries, 25))
     wrapper, inner, callback, empty = (times[setup].per() for setup in setups)
     measure = "`ScheduledOptimizer` per step, time over its inner optimizer's"
     report.at_most(measure, wrapper / inner, 1.1)
