@@ -81,6 +81,16 @@ class Timing:
         """Return the median of the seconds per iteration, or per evaluation."""
         return statistics.median(run["seconds"] / run[count] for run in self.runs)
 
+    def over(self, other: "Timing", count: str = "iterations") -> float:
+        """Return the median over the rounds of this time over `other`'s.
+
+        A machine's speed drifts, so each run is compared within its own round.
+        """
+        return statistics.median(
+            (ours["seconds"] / ours[count]) / (theirs["seconds"] / theirs[count])
+            for ours, theirs in zip(self.runs, other.runs, strict=True)
+        )
+
     @property
     def evaluations_per_iteration(self) -> float:
         return statistics.median(r["evaluations"] / r["iterations"] for r in self.runs)

@@ -30,8 +30,8 @@ def _lbfgs(arena: Arena, report: Report, workload: str, iterations: int, repeats
     ours = times["LBFGS"]
     for peer, goal in {"optax": 1.25, "torch": 1.5, "SciPy": 2.5, "TFP": 2.5}.items():
         measure = f"`LBFGS` per iteration on {workload}, speed over {peer}'s"
-        report.at_least(measure, times[peer].per() / ours.per(), goal)
-    return ours.per("evaluations") / times["evaluations alone"].per()
+        report.at_least(measure, times[peer].over(ours), goal)
+    return ours.over(times["evaluations alone"], "evaluations")
 
 
 def fit(arena: Arena, report: Report) -> None:
@@ -65,7 +65,7 @@ def dense(arena: Arena, report: Report) -> None:
     for method in _DENSE:
         for peer, goal in {"TFP BFGS": 5, "SciPy BFGS": 50}.items():
             measure = f"`{method}` per iteration on fit, speed over {peer}'s"
-            report.at_least(measure, times[peer].per() / times[method].per(), goal)
+            report.at_least(measure, times[peer].over(times[method]), goal)
 
 
 def accuracy(arena: Arena, report: Report) -> None:
@@ -200,8 +200,8 @@ def rprop(arena: Arena, report: Report) -> None:
         if not math.isclose(ours.first["loss"], torch.first["loss"], rel_tol=1e-5):
             raise BenchmarkError("IRpropMinus and torch's Rprop took different steps.")
         measure = f"`IRpropMinus` on update ({mode}), speed over"
-        report.at_least(f"{measure} torch's Rprop", torch.per() / ours.per(), 6)
-        report.at_least(f"{measure} Keras's Adam", adam.per() / ours.per(), 1)
+        report.at_least(f"{measure} torch's Rprop", torch.over(ours), 6)
+        report.at_least(f"{measure} Keras's Adam", adam.over(ours), 1)
 
 
 def overhead(arena: Arena, report: Report) -> None:
@@ -209,11 +209,11 @@ def overhead(arena: Arena, report: Report) -> None:
     setups = ("wrapper", "inner", "callback", "empty callback")
     entries = {setup: Entry("steps.Fit", 1000, {"setup": setup}) for setup in setups}
     times = report.timings("A step of `fit` on the digits", arena.race(entries, 25))
-    wrapper, inner, callback, empty = (times[setup].per() for setup in setups)
+    wrapper, inner, callback, empty = (times[setup] for setup in setups)
     measure = "`ScheduledOptimizer` per step, time over its inner optimizer's"
-    report.at_most(measure, wrapper / inner, 1.1)
+    report.at_most(measure, wrapper.over(inner), 1.1)
     measure = "`StepLearningRateScheduler` per step, time over an empty callback's"
-    report.at_most(measure, callback / empty, 1.1)
+    report.at_most(measure, callback.over(empty), 1.1)
 
 
 def tracing(arena: Arena, report: Report) -> None:
@@ -224,7 +224,7 @@ def tracing(arena: Arena, report: Report) -> None:
     }
     times = report.timings("`LBFGSOptimizer` on fit", arena.race(entries, 3))
     measure = "`LBFGSOptimizer` per iteration on fit, speed with XLA over eager"
-    report.at_least(measure, times["eager"].per() / times["XLA"].per(), 50)
+    report.at_least(measure, times["eager"].over(times["XLA"]), 50)
 
 
 SECTIONS = {

@@ -64,6 +64,14 @@ def test_figures_and_verdicts(section, figures, met, tmp_path):
     assert report.summarise(SECTIONS, tmp_path).count("missed") == met.count(False)
 
 
+def test_a_ratio_compares_runs_of_the_same_round():
+    def timing(*seconds):
+        return race.Timing({}, None, [{"seconds": s, "iterations": 1} for s in seconds])
+
+    # The machine slows down in the middle of the second round.
+    assert timing(3, 6, 6).over(timing(1, 1, 2)) == 3
+
+
 def test_different_starts_are_refused(monkeypatch):
     ask = KnownWorker.ask
     monkeypatch.setattr(

@@ -58,7 +58,11 @@ class Fit(Contestant):
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         self.model.compile(optimizer, loss)
         rows = tf.data.Dataset.from_tensor_slices(digits.load()[0])
-        self.batches = rows.batch(32, drop_remainder=True).cache().repeat()
+        batches = rows.batch(32, drop_remainder=True).cache().repeat().prefetch(4)
+        # With autotuning, `fit` can idle at its end until 1.27 or 2.55 s have passed.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        self.batches = batches.with_options(options)
 
     def run(self, iterations, watch=None):
         history = self.model.fit(
