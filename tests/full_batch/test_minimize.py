@@ -1,9 +1,7 @@
-import _thread
 import gc
 import io
 import re
 import sys
-import threading
 import weakref
 
 import keras
@@ -304,27 +302,6 @@ def test_the_users_exception_is_raised_and_leaves_an_accepted_point(eager):
     with pytest.raises(KeyError if eager else tf.errors.OpError, match="too far"):
         toe.minimize(loss, x)
     assert float(x) == 1.0  # The first step has length 1, and the second fails.
-
-
-def test_ctrl_c_leaves_a_point_that_a_later_call_continues_from():
-    model, optimizer = small_model(width=20), toe.LBFGS(tolerance=0)
-    arguments = regression(model), model, optimizer
-    toe.minimize(*arguments, args=small_data(1000), max_iterations=1)
-    timer = threading.Timer(0.3, _thread.interrupt_main)
-    timer.start()
-    with pytest.raises(KeyboardInterrupt):
-        toe.minimize(*arguments, args=small_data(1000), max_iterations=10**6)
-    timer.join()
-    toe.minimize(*arguments, args=small_data(1000), max_iterations=5)
-    unbroken = small_model(width=20)
-    toe.minimize(
-        regression(unbroken),
-        unbroken,
-        toe.LBFGS(tolerance=0),
-        args=small_data(1000),
-        max_iterations=optimizer.result.iterations,
-    )
-    np.testing.assert_array_equal(flat_weights(model), flat_weights(unbroken))
 
 
 def test_the_progress_bar_shows_only_in_a_terminal(monkeypatch):

@@ -95,7 +95,7 @@ class SplitLoss:
             for term, other in zip(once[0], twice[0], strict=True)
         )
         self._summed_extras = tuple(map(is_sum, once[1], twice[1]))
-        if not np.isfinite(whole):
+        if not np.isfinite(float(whole)):
             return False
         size = -(-probe.rows // 3)
         totals = self.totals(probe, size)

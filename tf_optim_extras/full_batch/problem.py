@@ -113,7 +113,9 @@ class Problem:
                 fresh = self._eagerly(point)
             except Exception:  # Outside the loss's domain. A real error comes again.
                 continue
-            if np.isfinite(fresh.value) and np.isfinite(fresh.gradient).all():
+            # Given a tensor, a NumPy ufunc can crash the process on Ctrl-C.
+            value, gradient = fresh.value.numpy(), fresh.gradient.numpy()
+            if np.isfinite(value) and np.isfinite(gradient).all():
                 self.checks += 1
                 precision = max(layout.epsilon, epsilon(objective.facts.dtype))
                 with contextlib.suppress(tf.errors.OpError):
