@@ -27,7 +27,8 @@ def double(trips, vector, kept):
 
 def start(trips):
     values = np.int64(trips), np.float32([1, 3]), KEPT
-    return tf.nest.map_structure(tf.constant, values)
+    # As arrays: TensorFlow 2.18 takes the scalar -0.0 for a cached 0.0.
+    return tf.nest.map_structure(lambda value: tf.constant(np.asarray(value)), values)
 
 
 def test_every_value_keeps_its_dtype_and_bits(mode):
