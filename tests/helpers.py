@@ -36,5 +36,10 @@ def small_data(rows=48, seed=0):
     return x.astype(keras.config.floatx()), y.astype(keras.config.floatx())
 
 
+def regression(model):
+    """The mean squared error of `model`, as a loss for `minimize`."""
+    return lambda x, y: tf.reduce_mean((model(x) - y) ** 2)
+
+
 def flat_weights(model):
     return np.concatenate([np.ravel(weight) for weight in model.get_weights()])

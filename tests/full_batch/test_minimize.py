@@ -10,15 +10,11 @@ import pytest
 import tensorflow as tf
 
 import tf_optim_extras as toe
-from tests.helpers import flat_weights, small_data, small_model
+from tests.helpers import flat_weights, regression, small_data, small_model
 from tf_optim_extras._checks import UsageWarning
 from tf_optim_extras.full_batch import problem
 
 pytestmark = pytest.mark.usefixtures("float64")
-
-
-def regression(model):
-    return lambda x, y: tf.reduce_mean((model(x) - y) ** 2)
 
 
 def run(optimizer, budgets, **options):
