@@ -1,4 +1,4 @@
-"""Time tf_optim_extras beside SciPy, TFP, torch.optim and optax, on the CPU.
+"""Time tf_optim_extras beside SciPy, TFP, torch.optim and optax.
 
 Each contestant has a process of its own. Warm runs are interleaved, and the
 figures are medians. Run nothing else meanwhile. Results go to benchmarks/results/,
@@ -13,8 +13,8 @@ import sys
 import time
 
 from benchmarks import report
-from benchmarks.race import ROOT, Arena, BenchmarkError
-from benchmarks.sections import SECTIONS
+from benchmarks.race import ROOT, Arena, BenchmarkError, has_gpu
+from benchmarks.sections import LONG, SECTIONS
 
 
 def _arguments() -> argparse.Namespace:
@@ -25,7 +25,14 @@ def _arguments() -> argparse.Namespace:
         epilog=f"sections:\n{listed}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("sections", nargs="*", help="the default is all of them")
+    parser.add_argument(
+        "sections", nargs="*", help=f"the default is all but {' and '.join(LONG)}"
+    )
+    parser.add_argument(
+        "--gpu",
+        action="store_true",
+        help="let TensorFlow and JAX use the GPU; writes to benchmarks/results/gpu/",
+    )
     parser.add_argument(
         "--quick",
         action="store_true",
@@ -44,17 +51,24 @@ def _arguments() -> argparse.Namespace:
         parser.error(f"--peers-python: cannot run {arguments.peers_python!r}")
     # Workers start in another directory. Resolving links would leave a venv.
     arguments.peers_python = os.path.abspath(python)
+    if arguments.gpu and not has_gpu():
+        parser.error("--gpu: TensorFlow sees no GPU. Install `tensorflow[and-cuda]`.")
+    if not arguments.sections:
+        # The section on memory measures the host's.
+        skipped = {*LONG, "memory"} if arguments.gpu else set(LONG)
+        arguments.sections = [name for name in SECTIONS if name not in skipped]
     return arguments
 
 
 def main() -> int:
     arguments = _arguments()
-    folder = ROOT / "benchmarks" / "results" / ("quick" if arguments.quick else "")
+    kind = "quick" if arguments.quick else "gpu" if arguments.gpu else ""
+    folder = ROOT / "benchmarks" / "results" / kind
     folder.mkdir(parents=True, exist_ok=True)
     failed = []
-    for name in arguments.sections or SECTIONS:
+    for name in arguments.sections:
         arena, found = (
-            Arena(arguments.peers_python, arguments.quick),
+            Arena(arguments.peers_python, arguments.quick, arguments.gpu),
             report.Report(name),
         )
         began = time.perf_counter()
@@ -69,7 +83,7 @@ def main() -> int:
         found.environment = report.environment(arena.versions)
         report.write(found, folder)
         if found.curves:
-            home = folder if arguments.quick else ROOT / "docs"
+            home = folder if kind else ROOT / "docs"
             report.plot(found.curves, home / "loss-against-time.png")
         seconds = time.perf_counter() - began
         print(f"{found.markdown()}\nThis section took {seconds:.0f} s.\n", flush=True)

@@ -14,13 +14,18 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 ROOT = pathlib.Path(__file__).parents[1]
-_ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "JAX_PLATFORMS": "cpu",
-    "KERAS_BACKEND": "tensorflow",
-    "TF_CPP_MIN_LOG_LEVEL": "2",
+_ENVIRONMENT = {"KERAS_BACKEND": "tensorflow", "TF_CPP_MIN_LOG_LEVEL": "2"}
+_ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+# The contestants share the GPU, so none may take all its memory at the start.
+_ON_GPU = {
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
-_PEER_MODULES = ("with_torch.", "with_optax.")
+_PEER_MODULES = ("with_torch.", "with_optax.", "with_optimistix.")
+#: By the start of a contestant's path, a package that it needs and we do not.
+_NEEDS = {module: module[5:-1] for module in _PEER_MODULES} | {
+    "levenberg_marquardt.Tf": "tf_levenberg_marquardt"
+}
 
 
 class BenchmarkError(Exception):
@@ -33,6 +38,7 @@ class Entry(NamedTuple):
     path: str
     iterations: int
     options: dict[str, Any]
+    environment: tuple[tuple[str, str], ...] = ()
 
 
 class Worker:
@@ -43,7 +49,7 @@ class Worker:
         self._process = subprocess.Popen(
             [python, "-m", "benchmarks.worker"],
             cwd=ROOT,
-            env=os.environ | _ENVIRONMENT,
+            env=os.environ | _ENVIRONMENT | dict(entry.environment),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -102,7 +108,24 @@ class Arena:
 
     peers_python: str = sys.executable
     quick: bool = False
+    gpu: bool = False
     versions: dict[str, str] = field(default_factory=dict)
+
+    def _python(self, entry: Entry) -> str:
+        peer = entry.path.startswith(_PEER_MODULES)
+        return self.peers_python if peer else sys.executable
+
+    def installed(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """Leave out the peers that are not installed, and note that."""
+        found = dict(entries)
+        for name, entry in entries.items():
+            for start, package in _NEEDS.items():
+                if entry.path.startswith(start) and not has_package(
+                    self._python(entry), package
+                ):
+                    self.versions[package] = "not installed, so left out"
+                    del found[name]
+        return found
 
     def budget(self, iterations: int) -> int:
         return max(iterations // 20, 2) if self.quick else iterations
@@ -116,10 +139,10 @@ class Arena:
         with contextlib.ExitStack() as stack:
             workers = {}
             for name, entry in entries.items():
-                peer = entry.path.startswith(_PEER_MODULES)
-                python = self.peers_python if peer else sys.executable
+                place = (_ON_GPU if self.gpu else _ON_CPU).items()
+                placed = entry._replace(environment=(*place, *entry.environment))
                 log = stack.enter_context(tempfile.TemporaryFile())
-                workers[name] = Worker(python, entry, log)
+                workers[name] = Worker(self._python(entry), placed, log)
                 stack.callback(workers[name].close)
                 workers[name].send("create", entry.path, entry.options)
             for worker in workers.values():
@@ -152,6 +175,19 @@ class Arena:
                     timings[name].runs.append(run)
                 order.reverse()
         return timings
+
+
+def has_package(python: str, package: str) -> bool:
+    """Whether an interpreter can import a package."""
+    code = f"import importlib.util as u; exit(not u.find_spec({package!r}))"
+    return not subprocess.run([python, "-c", code], check=False).returncode
+
+
+def has_gpu() -> bool:
+    """Whether TensorFlow sees a GPU."""
+    code = "import tensorflow as tf; exit(not tf.config.list_physical_devices('GPU'))"
+    asked = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    return not asked.returncode
 
 
 def check_same_start(workers: dict[str, Worker]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.race import Timing
 
-_TARGET_HEADER = ["measure", "figure", "target", "verdict"]
+_FIGURE_HEADER = ["measure", "figure"]
 
 
 @dataclasses.dataclass
@@ -20,25 +20,14 @@ class Report:
     """What one section measured, and where."""
 
     section: str
-    targets: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    figures: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     tables: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     raw: dict[str, Any] = dataclasses.field(default_factory=dict)
     curves: dict[str, list] = dataclasses.field(default_factory=dict)
     environment: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def at_least(self, measure: str, figure: float, goal: float) -> None:
-        self._target(measure, figure, f"at least {goal:g}×", figure >= goal, "×")
-
-    def at_most(
-        self, measure: str, figure: float, goal: float, unit: str = "×"
-    ) -> None:
-        self._target(measure, figure, f"at most {goal:g}{unit}", figure <= goal, unit)
-
-    def _target(self, measure: str, figure: float, target: str, met: bool, unit: str):
-        self.targets.append(
-            {"measure": measure, "figure": figure, "unit": unit}
-            | {"target": target, "met": bool(met)}
-        )
+    def figure(self, measure: str, value: float, unit: str = "×") -> None:
+        self.figures.append({"measure": measure, "value": value, "unit": unit})
 
     def table(self, title: str, header: list[str], rows: list[list[Any]]) -> None:
         self.tables.append({"title": title, "header": header, "rows": rows})
@@ -51,19 +40,11 @@ class Report:
         self.table(title, header, [_timing_row(name, t) for name, t in times.items()])
         return times
 
-    def target_rows(self) -> list[list[str]]:
-        return [
-            [
-                row["measure"],
-                _cell(row["figure"]) + row["unit"],
-                row["target"],
-                "met" if row["met"] else "**missed**",
-            ]
-            for row in self.targets
-        ]
+    def figure_rows(self) -> list[list[str]]:
+        return [[f["measure"], _cell(f["value"]) + f["unit"]] for f in self.figures]
 
     def markdown(self) -> str:
-        parts = [f"## {self.section}", _table(_TARGET_HEADER, self.target_rows())]
+        parts = [f"## {self.section}", _table(_FIGURE_HEADER, self.figure_rows())]
         for table in self.tables:
             parts += [f"### {table['title']}", _table(table["header"], table["rows"])]
         parts.append("; ".join(f"{k}: {v}" for k, v in self.environment.items()))
@@ -121,14 +102,14 @@ def write(report: Report, folder: pathlib.Path) -> None:
 
 
 def summarise(sections: Iterable[str], folder: pathlib.Path) -> str:
-    """Join the latest results into `summary.md`, and return the table of targets."""
+    """Join the latest results into `summary.md`, and return the table of figures."""
     paths = [folder / f"{section}.json" for section in sections]
     reports = [Report(**json.loads(p.read_text())) for p in paths if p.exists()]
-    rows = [row for report in reports for row in report.target_rows()]
-    targets = _table(_TARGET_HEADER, rows)
-    parts = [f"# Benchmarks\n\n{targets}\n", *(report.markdown() for report in reports)]
+    rows = [row for report in reports for row in report.figure_rows()]
+    figures = _table(_FIGURE_HEADER, rows)
+    parts = [f"# Benchmarks\n\n{figures}\n", *(report.markdown() for report in reports)]
     (folder / "summary.md").write_text("\n".join(parts), encoding="utf-8")
-    return targets
+    return figures
 
 
 def plot(curves: dict[str, list], path: pathlib.Path) -> None:

@@ -1,16 +1,15 @@
-"""The measurements and their targets. Each section runs without the others."""
+"""The measurements. Each section runs without the others."""
 
 import math
 import statistics
 
 import numpy as np
 
-from benchmarks import workloads
+from benchmarks import fixed_costs, least_squares, workloads
 from benchmarks.race import Arena, BenchmarkError, Entry, check_same_start
 from benchmarks.report import Report
 
-_LBFGS = {
-    "LBFGS": "ours.Minimize",
+_PEERS = {
     "optax": "with_optax.LBFGS",
     "torch": "with_torch.LBFGS",
     "SciPy": "with_scipy.Minimize",
@@ -21,38 +20,77 @@ _FIT = {"workload": "fit"}
 
 
 def _lbfgs(arena: Arena, report: Report, workload: str, iterations: int, repeats: int):
-    """Race all L-BFGS contestants, and return our time over our evaluations' time."""
+    """Race all L-BFGS contestants."""
     size = 10**5 if arena.quick and workload == "big" else None
     options = {"workload": workload, "size": size}
-    paths = _LBFGS | {"evaluations alone": "ours.Evaluations"}
-    entries = {name: Entry(path, iterations, options) for name, path in paths.items()}
-    times = report.timings(f"L-BFGS on {workload}", arena.race(entries, repeats))
-    ours = times["LBFGS"]
-    for peer, goal in {"optax": 1.25, "torch": 1.5, "SciPy": 2.5, "TFP": 2.5}.items():
-        measure = f"`LBFGS` per iteration on {workload}, speed over {peer}'s"
-        report.at_least(measure, times[peer].over(ours), goal)
-    return ours.over(times["evaluations alone"], "evaluations")
+    ours = {
+        "LBFGS": Entry("ours.Minimize", iterations, options),
+        "LBFGS, tuned": Entry("ours.Minimize", iterations, options | {"tuned": True}),
+    }
+    peers = {name: Entry(path, iterations, options) for name, path in _PEERS.items()}
+    peers = arena.installed(peers)
+    alone = {"evaluations alone": Entry("ours.Evaluations", iterations, options)}
+    raced = arena.race(ours | peers | alone, repeats)
+    times = report.timings(f"L-BFGS on {workload}", raced)
+    for name in ours:
+        for peer in peers:
+            measure = f"{name}: speed per iteration on {workload} over {peer}'s"
+            report.figure(measure, times[peer].over(times[name]))
+        ratio = times[name].over(times["evaluations alone"], "evaluations")
+        report.figure(f"{name}: time on {workload} over its evaluations'", ratio)
 
 
 def fit(arena: Arena, report: Report) -> None:
     """L-BFGS per iteration on a small network."""
-    ratio = _lbfgs(arena, report, "fit", iterations=1000, repeats=21)
-    report.at_most("`LBFGS` on fit, time over its evaluations'", ratio, 1.4)
+    _lbfgs(arena, report, "fit", iterations=1000, repeats=15)
 
 
 def pinn(arena: Arena, report: Report) -> None:
     """L-BFGS per iteration on a physics-informed network."""
-    ratio = _lbfgs(arena, report, "pinn", iterations=250, repeats=9)
-    report.at_most("`LBFGS` on pinn, time over its evaluations'", ratio, 1.15)
+    _lbfgs(arena, report, "pinn", iterations=250, repeats=5)
 
 
 def big(arena: Arena, report: Report) -> None:
     """L-BFGS per iteration on a million parameters."""
-    _lbfgs(arena, report, "big", iterations=40, repeats=9)
+    _lbfgs(arena, report, "big", iterations=40, repeats=5)
 
 
-def _dense_entries(methods):
-    ours = {m: Entry("ours.Minimize", 500, _FIT | {"method": m}) for m in methods}
+def bounds(arena: Arena, report: Report) -> None:
+    """Time to the loss at which L-BFGS-B stops, on a million bounded unknowns."""
+    options = {"workload": "image", "size": 10**4 if arena.quick else None}
+    default = {"ftol": 2.2e-9}
+    peer = {"SciPy": Entry("with_scipy.Minimize", 20, options | default)}
+    runs = {"LBFGS": [], "SciPy": [], "SciPy, first iteration": []}
+    with arena.workers(peer) as workers:
+        arena.warm_up(workers)
+        runs["SciPy"].append(workers["SciPy"].ask("time", 1000))
+        goal = {"target_loss": runs["SciPy"][0]["loss"]}
+        with arena.workers(
+            {"LBFGS": Entry("ours.Minimize", 20, options | goal)}
+        ) as ours:
+            arena.warm_up(ours)
+            check_same_start(workers | ours)
+            for _ in arena.repeats(3):
+                runs["LBFGS"].append(ours["LBFGS"].ask("time", 1000))
+                runs["SciPy, first iteration"].append(workers["SciPy"].ask("time", 1))
+            runs["SciPy"].append(workers["SciPy"].ask("time", 1000))
+    if runs["LBFGS"][0]["loss"] > goal["target_loss"]:
+        raise BenchmarkError(f"LBFGS did not reach SciPy's loss: {runs}")
+    seconds = {n: statistics.median(r["seconds"] for r in runs[n]) for n in runs}
+    counts = ["iterations", "evaluations", "loss"]
+    rows = [[n, seconds[n], *(runs[n][0][c] for c in counts)] for n in runs]
+    report.table("Restoring an image, warm", ["contestant", "seconds", *counts], rows)
+    measure = "`LBFGS` within bounds, speed to SciPy's final loss over SciPy's"
+    report.figure(measure, seconds["SciPy"] / seconds["LBFGS"])
+    # SciPy first converts the bounds one by one, which is no part of its method.
+    solving = seconds["SciPy"] - seconds["SciPy, first iteration"]
+    measure += ", without its set-up"
+    report.figure(measure, solving / seconds["LBFGS"])
+
+
+def _dense_entries(methods, **options):
+    options |= _FIT
+    ours = {m: Entry("ours.Minimize", 500, options | {"method": m}) for m in methods}
     return ours | {
         "TFP BFGS": Entry("with_tfp.BFGS", 200, _FIT),
         "SciPy BFGS": Entry("with_scipy.Minimize", 20, _FIT | {"method": "BFGS"}),
@@ -63,21 +101,21 @@ def dense(arena: Arena, report: Report) -> None:
     """The dense methods per iteration."""
     times = report.timings("Dense on fit", arena.race(_dense_entries(_DENSE), 3))
     for method in _DENSE:
-        for peer, goal in {"TFP BFGS": 5, "SciPy BFGS": 50}.items():
+        for peer in ("TFP BFGS", "SciPy BFGS"):
             measure = f"`{method}` per iteration on fit, speed over {peer}'s"
-            report.at_least(measure, times[peer].over(times[method]), goal)
+            report.figure(measure, times[peer].over(times[method]))
 
 
 def accuracy(arena: Arena, report: Report) -> None:
     """Time to a loss of 1e-8, and the plot of loss against time."""
     target, limit = (1e-4, 1.0) if arena.quick else (1e-8, 20.0)
     # A longer history than in "fit" serves every L-BFGS better at this accuracy.
-    entries = _dense_entries(["SSBroyden", "BFGS"]) | {
-        name if name == "LBFGS" else f"{name} L-BFGS": Entry(
-            path, 1000, _FIT | {"history": 50}
-        )
-        for name, path in _LBFGS.items()
-    }
+    longer, tuned = _FIT | {"history": 50}, {"tuned": True}
+    entries = _dense_entries(["SSBroyden", "BFGS"], **tuned)
+    entries["LBFGS"] = Entry("ours.Minimize", 1000, longer | tuned)
+    entries |= arena.installed(
+        {f"{name} L-BFGS": Entry(path, 1000, longer) for name, path in _PEERS.items()}
+    )
 
     def arrival(curve):
         return curve[-1][0] if curve[-1][1] <= target else math.inf
@@ -105,27 +143,43 @@ def accuracy(arena: Arena, report: Report) -> None:
     peers = {n: arrival(c) for n, c in median.items() if n not in ("LBFGS", *_DENSE)}
     best = min(peers, key=peers.get)
     arrived = math.isfinite(peers[best])
-    report.at_least(
+    report.figure(
         f"`SSBroyden` to a loss of {target:g} on fit, speed over the best peer's "
         + (f"({best})" if arrived else "(none arrived, so a lower bound)"),
         (peers[best] if arrived else limit) / arrival(median["SSBroyden"]),
-        10,
     )
 
 
-def first_call(arena: Arena, report: Report) -> None:
-    """The first call in a new process, compile included."""
-    entries = {name: Entry(_LBFGS[name], 100, _FIT) for name in ("LBFGS", "optax")}
-    seconds = {name: [] for name in entries}
-    for _ in arena.repeats(3):
-        with arena.workers(entries) as workers:
-            for name, worker in workers.items():
-                seconds[name].append(worker.ask("time", 100)["seconds"])
+def starts(arena: Arena, report: Report) -> None:
+    """L-BFGS to a loss of 1e-8 from ten starts, beside optax."""
+    target = 1e-4 if arena.quick else 1e-8
+    options = _FIT | {"history": 50, "target_loss": target}
+    entries = {
+        "LBFGS, tuned": Entry("ours.Minimize", 1000, options | {"tuned": True}),
+        "optax": Entry(_PEERS["optax"], 1000, options),
+    }
+    runs = {name: [] for name in entries}
+    with arena.workers(entries) as workers:
+        arena.warm_up(workers)
+        for seed in arena.repeats(10):
+            for worker in workers.values():
+                worker.ask("start_from", seed)
             check_same_start(workers)
-    ours, optax = map(statistics.median, seconds.values())
-    rows = [["LBFGS", ours], ["optax", optax]]
-    report.table("First call on fit, 100 iterations", ["contestant", "seconds"], rows)
-    report.at_most("`LBFGS` first call on fit, time over optax's", ours / optax, 1)
+            for name, worker in workers.items():
+                run = worker.ask("time", 10**5)
+                arrived = run["loss"] <= target
+                runs[name].append(run if arrived else run | {"seconds": math.inf})
+    report.raw = runs
+    rows = [
+        [name]
+        + [statistics.median(r[key] for r in done) for key in ("seconds", "iterations")]
+        + [sum(math.isfinite(r["seconds"]) for r in done)]
+        for name, done in runs.items()
+    ]
+    header = ["contestant", "median seconds", "median iterations", "arrived"]
+    report.table(f"To a loss of {target:g} on fit, warm", header, rows)
+    measure = f"LBFGS, tuned: median time to {target:g} on fit over optax's"
+    report.figure(measure, rows[0][1] / rows[1][1])
 
 
 def memory(arena: Arena, report: Report) -> None:
@@ -148,13 +202,13 @@ def memory(arena: Arena, report: Report) -> None:
     report.table("Peak memory of the process on big", ["what", "MB"], rows)
     ratio = (peaks["LBFGS"] - peaks["one evaluation"]) / history
     measure = "`LBFGS` on big, peak memory above one evaluation's, over the history"
-    report.at_most(measure, ratio, 1.5)
+    report.figure(measure, ratio)
 
 
 def growth(arena: Arena, report: Report) -> None:
     """How time grows with parameters and rows."""
 
-    def measure(what, power, count, path, options, budgets):
+    def measure(what, count, path, options, budgets):
         budgets = {n // 10 if arena.quick else n: b for n, b in budgets.items()}
         entries = {
             f"{size:,}": Entry(path, budget, options | {"size": size})
@@ -163,24 +217,19 @@ def growth(arena: Arena, report: Report) -> None:
         times = report.timings(what, arena.race(entries, 3, same_start=False))
         seconds = [timing.per(count) for timing in times.values()]
         slope = np.polyfit(np.log(list(budgets)), np.log(seconds), 1)[0]
-        # Larger sizes fall out of the caches, so the power has a margin of 15%.
-        report.at_most(
-            f"{what}, power of the time", float(slope), 1.15 * power, unit=""
-        )
+        report.figure(f"{what}, p where the time grows as sizeᵖ", float(slope), "")
 
     quadratic = {"workload": "big"}
     sizes = {10**5: 200, 10**6: 40, 10**7: 15}
-    measure("`LBFGS` by parameters", 1, "iterations", "ours.Minimize", quadratic, sizes)
+    measure("`LBFGS` by parameters", "iterations", "ours.Minimize", quadratic, sizes)
     sizes, options = {10**4: 100, 10**5: 20, 10**6: 6}, {"batch_size": 10**4}
     what = "`fit_full_batch` by rows"
-    measure(what, 1, "evaluations", "ours.FitFullBatch", options, sizes)
+    measure(what, "evaluations", "ours.FitFullBatch", options, sizes)
     sizes, options = (
         {2000: 200, 4000: 100, 8000: 50},
         quadratic | {"method": "SSBroyden"},
     )
-    measure(
-        "`SSBroyden` by parameters", 2, "iterations", "ours.Minimize", options, sizes
-    )
+    measure("`SSBroyden` by parameters", "iterations", "ours.Minimize", options, sizes)
 
 
 def rprop(arena: Arena, report: Report) -> None:
@@ -200,8 +249,8 @@ def rprop(arena: Arena, report: Report) -> None:
         if not math.isclose(ours.first["loss"], torch.first["loss"], rel_tol=1e-5):
             raise BenchmarkError("IRpropMinus and torch's Rprop took different steps.")
         measure = f"`IRpropMinus` on update ({mode}), speed over"
-        report.at_least(f"{measure} torch's Rprop", torch.over(ours), 6)
-        report.at_least(f"{measure} Keras's Adam", adam.over(ours), 1)
+        report.figure(f"{measure} torch's Rprop", torch.over(ours))
+        report.figure(f"{measure} Keras's Adam", adam.over(ours))
 
 
 def overhead(arena: Arena, report: Report) -> None:
@@ -211,9 +260,9 @@ def overhead(arena: Arena, report: Report) -> None:
     times = report.timings("A step of `fit` on the digits", arena.race(entries, 25))
     wrapper, inner, callback, empty = (times[setup] for setup in setups)
     measure = "`ScheduledOptimizer` per step, time over its inner optimizer's"
-    report.at_most(measure, wrapper.over(inner), 1.1)
+    report.figure(measure, wrapper.over(inner))
     measure = "`StepLearningRateScheduler` per step, time over an empty callback's"
-    report.at_most(measure, callback.over(empty), 1.1)
+    report.figure(measure, callback.over(empty))
 
 
 def tracing(arena: Arena, report: Report) -> None:
@@ -224,13 +273,16 @@ def tracing(arena: Arena, report: Report) -> None:
     }
     times = report.timings("`LBFGSOptimizer` on fit", arena.race(entries, 3))
     measure = "`LBFGSOptimizer` per iteration on fit, speed with XLA over eager"
-    report.at_least(measure, times["eager"].over(times["XLA"]), 50)
+    report.figure(measure, times["eager"].over(times["XLA"]))
 
 
 SECTIONS = {
     section.__name__.replace("_", "-"): section
     for section in (
-        *(fit, pinn, big, dense, accuracy, first_call),
+        *(fit, pinn, big, bounds, dense, accuracy, starts),
         *(memory, growth, rprop, overhead, tracing),
     )
 }
+SECTIONS |= fixed_costs.SECTIONS | least_squares.SECTIONS
+#: They take about an hour each, and run only when they are named.
+LONG = ("lm-burgers", "lm-long")

@@ -19,16 +19,22 @@ class Requests:
         module = importlib.import_module(f"benchmarks.contestants.{module}")
         self.contestant = getattr(module, name)(**options)
         packages = map(importlib.import_module, ("numpy", *self.contestant.packages))
-        return {package.__name__: package.__version__ for package in packages}
+        versions = {package.__name__: package.__version__ for package in packages}
+        return versions | self.contestant.devices()
+
+    def start_from(self, seed: int) -> None:
+        self.contestant.workload = self.contestant.workload.restarted(seed)
 
     def initial_loss(self) -> float | None:
         self.contestant.rewind()
         return self.contestant.initial_loss()
 
-    def time(self, iterations: int) -> dict:
+    def time(self, iterations: int, watched: bool = False) -> dict:
         self.contestant.rewind()
         began = time.perf_counter()
-        outcome = self.contestant.run(iterations)
+        outcome = self.contestant.run(
+            iterations, (lambda _: False) if watched else None
+        )
         return {"seconds": time.perf_counter() - began, **outcome._asdict()}
 
     def tune(self, iterations: int) -> object:

@@ -4,10 +4,12 @@ fit     a 2-32-32-1 tanh network, mean squared error to sin(3a)·cos(2b)
 pinn    a 2-20-20-20-1 tanh network, mean squared residual of Burgers' equation;
         every framework takes its derivatives by nested reverse mode
 big     ½ Σ dᵢxᵢ², with d log-spaced from 1 to 1e4
+image   a blurred, noisy square picture, restored within [0, 1]
 update  the optimizer's step alone, on 4.2 million float32 weights
 """
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +23,15 @@ class Workload(NamedTuple):
     weights: list[np.ndarray]
     data: tuple[np.ndarray, ...]
     history: int
+    bounds: tuple[float, float] | None = None
 
     def flat(self) -> np.ndarray:
         return np.concatenate([w.ravel() for w in self.weights])
+
+    def restarted(self, seed: int) -> "Workload":
+        """Return a network's workload with other starting weights."""
+        widths = len(self.weights[0]), *(bias.size for bias in self.weights[1::2])
+        return self._replace(weights=_network(np.random.default_rng(seed), *widths))
 
     def unflatten(self, vector, reshape):
         """Slice any framework's flat vector into the shapes of the weights."""
@@ -49,7 +57,21 @@ def make(name: str, size: int | None = None) -> Workload:
     if name == "big":
         scales = np.logspace(0, 4, size or 10**6)
         return Workload(name, [np.ones_like(scales)], (scales,), history=10)
-    raise ValueError(f"Unknown workload {name!r}: choose 'fit', 'pinn' or 'big'.")
+    if name == "image":
+        side = math.isqrt(size or 10**6)
+        u, v = np.ogrid[:side, :side]
+        waves = np.sin(u / 7 + 3 * np.sin(v / 23)) + np.sin(v * u / 9000)
+        seen = blurred(np.clip(0.5 + 2 * waves, 0, 1))
+        seen += 0.02 * rng.standard_normal(seen.shape)
+        start = np.full((side, side), 0.5)
+        return Workload(name, [start], (seen,), history=10, bounds=(0, 1))
+    raise ValueError(f"Unknown workload {name!r}: choose fit, pinn, big or image.")
+
+
+def blurred(image):
+    """Average an array or a tensor over windows of 3 × 3 pixels."""
+    image = image[:-2] + image[1:-1] + image[2:]
+    return (image[:, :-2] + image[:, 1:-1] + image[:, 2:]) / 9
 
 
 def _network(rng, *widths):

@@ -1,14 +1,16 @@
-"""Solve Burgers' equation with a physics-informed network and SSBroyden.
+"""Solve Burgers' equation with a physics-informed network.
 
     u_t + u·u_x = ν·u_xx,  ν = 0.01/π,  x in [−1, 1],  t in [0, 1]
     u(x, 0) = −sin(πx),  u(±1, t) = 0
 
 On fixed points the network fits the equation at them and not between them. So
 each round draws new points, more of them where the residual is large, and calls
-`minimize` again with the same optimizer, which keeps its curvature.
+`least_squares` again with the same optimizer, which goes on where it was.
 """
 
 import argparse
+import functools
+import itertools
 import time
 
 import keras
@@ -19,10 +21,15 @@ import tensorflow as tf
 import tf_optim_extras as toe
 
 VISCOSITY = 0.01 / np.pi
+#: Each method's optimizer, and the iterations in one of its rounds.
+METHODS = {
+    "LevenbergMarquardt": (toe.LevenbergMarquardt, 3),
+    "SSBroyden": (lambda: toe.SSBroyden(tolerance=0), 250),
+}
 
 
 def make_network(width, depth):
-    hidden = [keras.layers.Dense(width, "tanh") for _ in range(depth)]
+    hidden = [keras.layers.Dense(width, toe.tanh) for _ in range(depth)]
     return keras.Sequential([keras.Input((2,)), *hidden, keras.layers.Dense(1)])
 
 
@@ -31,33 +38,15 @@ def solution(network, x, t):
     return t * (1 - x * x) * network(tf.concat([x, t], 1)) - tf.sin(np.pi * x)
 
 
-def network_with_derivatives(network, x, t):
-    """Return n, n_x, n_t and n_xx, by the chain rule from layer to layer.
-
-    Nested `tf.GradientTape`s give the same values, and work with `minimize` too.
-    They take longer, and the derivatives are nearly all of the time here.
-    """
-    first, *others = network.layers
-    n = tf.concat([x, t], 1) @ first.kernel + first.bias
-    n_x, n_t, n_xx = first.kernel[:1], first.kernel[1:], 0.0
-    for layer in others:
-        h = tf.tanh(n)
-        slope = 1 - h * h
-        n = h @ layer.kernel + layer.bias
-        n_xx = (slope * (n_xx - 2 * h * n_x * n_x)) @ layer.kernel
-        n_x, n_t = (slope * n_x) @ layer.kernel, (slope * n_t) @ layer.kernel
-    return n, n_x, n_t, n_xx
-
-
 def residual(network, x, t):
     """Return u_t + u·u_x − ν·u_xx for the u of `solution`."""
-    n, n_x, n_t, n_xx = network_with_derivatives(network, x, t)
-    bump, sine = 1 - x * x, tf.sin(np.pi * x)
-    u = t * bump * n - sine
-    u_t = bump * (n + t * n_t)
-    u_x = t * (bump * n_x - 2 * x * n) - np.pi * tf.cos(np.pi * x)
-    u_xx = t * (bump * n_xx - 4 * x * n_x - 2 * n) + np.pi**2 * sine
-    return u_t + u * u_x - VISCOSITY * u_xx
+    with tf.GradientTape() as outer:
+        outer.watch(x)
+        with tf.GradientTape() as inner:
+            inner.watch([x, t])
+            u = solution(network, x, t)
+        u_x, u_t = inner.gradient(u, [x, t])
+    return u_t + u * u_x - VISCOSITY * outer.gradient(u_x, x)
 
 
 def exact(x, t):
@@ -77,6 +66,43 @@ def draw_points(find_residual, rng, count):
     return x[chosen], t[chosen]
 
 
+def train(network, residual, method, points, seed):
+    """Run round after round, and yield the `Result` of each."""
+    rng = np.random.default_rng(seed)
+    make_optimizer, iterations = METHODS[method]
+    optimizer = make_optimizer()
+    equation = functools.partial(residual, network)
+    find_residual = tf.function(equation, jit_compile=True)
+    while True:
+        yield toe.least_squares(
+            equation,
+            network,
+            optimizer,
+            args=draw_points(find_residual, rng, points),
+            max_iterations=iterations,
+            fixed_loss=True,
+            verbose=False,
+        )
+
+
+class Grid:
+    """The exact solution on 512 × 101 points."""
+
+    def __init__(self):
+        self.x, self.t = np.meshgrid(np.linspace(-1, 1, 512), np.linspace(0, 1, 101))
+        self.points = self.x.reshape(-1, 1), self.t.reshape(-1, 1)
+        self.exact = exact(*self.points).reshape(self.x.shape)
+        self._solution = tf.function(solution, jit_compile=True)
+
+    def values(self, network):
+        return self._solution(network, *self.points).numpy().reshape(self.x.shape)
+
+    def error(self, network):
+        """Return the relative L2 error."""
+        miss = self.values(network) - self.exact
+        return np.sqrt(np.sum(miss**2) / np.sum(self.exact**2))
+
+
 def plot(x, t, u, error, path):
     figure, axes = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
     for ax, values, title in zip(axes, (u, error), ("u", "u − exact"), strict=True):
@@ -90,8 +116,8 @@ def plot(x, t, u, error, path):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--iterations", type=int, default=250, help="in each round")
+    parser.add_argument("--method", choices=METHODS, default="LevenbergMarquardt")
+    parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--points", type=int, default=6000)
     parser.add_argument("--width", type=int, default=20)
     parser.add_argument("--depth", type=int, default=5)
@@ -103,36 +129,20 @@ def main(argv=None):
     keras.config.set_floatx("float64")
     keras.config.set_dtype_policy("float64")
     keras.utils.set_random_seed(options.seed)
-    rng = np.random.default_rng(options.seed)
-    network = make_network(options.width, options.depth)
-    optimizer = toe.SSBroyden(tolerance=0)
-    find_residual = tf.function(lambda x, t: residual(network, x, t), jit_compile=True)
-
-    def loss(x, t):
-        return tf.reduce_mean(tf.square(residual(network, x, t)))
-
-    grid = np.meshgrid(np.linspace(-1, 1, 512), np.linspace(0, 1, 101))
-    x, t = (part.reshape(-1, 1) for part in grid)
-    reference = exact(x, t)
+    network, grid = make_network(options.width, options.depth), Grid()
+    rounds = train(network, residual, options.method, options.points, options.seed)
+    iterations = 0
     print("iterations      loss  relative L2 error  seconds")
-    for _ in range(options.rounds):
-        result = toe.minimize(
-            loss,
-            network,
-            optimizer,
-            args=draw_points(find_residual, rng, options.points),
-            max_iterations=options.iterations,
-            verbose=False,
-        )
-        u = solution(network, x, t).numpy()
-        error = np.linalg.norm(u - reference) / np.linalg.norm(reference)
+    for result in itertools.islice(rounds, options.rounds):
+        iterations += result.iterations
         print(
-            f"{optimizer.result.iterations:10}{result.loss:10.1e}{error:19.1e}"
+            f"{iterations:10}{result.loss:10.1e}{grid.error(network):19.1e}"
             f"{time.perf_counter() - began:9.0f}",
             flush=True,
         )
-    plot(*grid, *(a.reshape(grid[0].shape) for a in (u, u - reference)), options.output)
-    return error
+    u = grid.values(network)
+    plot(grid.x, grid.t, u, u - grid.exact, options.output)
+    return grid.error(network)
 
 
 if __name__ == "__main__":

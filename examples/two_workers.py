@@ -2,7 +2,7 @@
 
 Run it once: it starts both workers on this machine. On a real cluster, set
 TF_CONFIG on each machine and run it with `--worker`. A run that was cut short
-resumes from the last checkpoint in `--directory`.
+resumes from the last saved state in `--directory`.
 """
 
 import argparse
@@ -50,14 +50,13 @@ def work(directory, iterations):
     keras.config.set_dtype_policy("float64")
     with strategy.scope():
         model = make_model()
-        model.optimizer.build(model.trainable_variables)
 
     # All workers hold the same state, so the first one saves it for all.
-    checkpoint = tf.train.Checkpoint(weights=model.weights, optimizer=model.optimizer)
-    manager = tf.train.CheckpointManager(checkpoint, directory, max_to_keep=2)
-    checkpoint.restore(manager.latest_checkpoint)
+    path = directory / "state.weights.h5"
+    if path.exists():
+        toe.load_state(path, model, model.optimizer)
     save = keras.callbacks.LambdaCallback(
-        on_epoch_end=lambda *_: index or manager.save()
+        on_epoch_end=lambda *_: index or toe.save_state(path, model, model.optimizer)
     )
     done = int(model.optimizer.iterations.numpy())
 
@@ -112,7 +111,7 @@ def supervise(workers, seconds=600):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--iterations", type=int, default=200)
-    parser.add_argument("--directory", type=pathlib.Path, help="for checkpoints")
+    parser.add_argument("--directory", type=pathlib.Path, help="for the saved state")
     parser.add_argument("--worker", action="store_true", help="be one of the workers")
     options = parser.parse_args(argv)
     directory = options.directory or pathlib.Path(tempfile.mkdtemp())
@@ -123,7 +122,7 @@ def main(argv=None):
     command += ["--iterations", str(options.iterations)]
     if not any(supervise(start_workers(command)) for _ in range(3)):
         sys.exit("The workers failed three times.")
-    print(f"The checkpoints and weights are in {directory}.")
+    print(f"The saved state and weights are in {directory}.")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import random
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ["DDE_BACKEND"] = "tensorflow"
 
 import hypothesis
 import keras
@@ -41,6 +42,14 @@ def _fresh_keras_settings():
 def float64():
     keras.config.set_floatx("float64")
     keras.config.set_dtype_policy("float64")
+
+
+@pytest.fixture
+def dde(float64):
+    """DeepXDE, in float64."""
+    module = importlib.import_module("deepxde")
+    module.config.set_default_float("float64")
+    return module
 
 
 @pytest.fixture(params=["eager", "graph", "xla"])

@@ -41,5 +41,13 @@ def regression(model):
     return lambda x, y: tf.reduce_mean((model(x) - y) ** 2)
 
 
+def as_constraint(function):
+    """Keras 3.10 takes no plain function as a variable's constraint."""
+    if isinstance(function, keras.constraints.Constraint):
+        return function
+    members = {"__call__": staticmethod(function)}
+    return type("Custom", (keras.constraints.Constraint,), members)()
+
+
 def flat_weights(model):
     return np.concatenate([np.ravel(weight) for weight in model.get_weights()])

@@ -11,6 +11,8 @@ from benchmarks.sections import SECTIONS
 class KnownWorker:
     """Stops after half its budget. Ours take 1 ms an iteration, and peers 2 ms."""
 
+    call_cost = 0
+
     def __init__(self, python, entry, log):
         self.entry = entry
         self.pace = 2e-3 if entry.path.startswith("with_") else 1e-3
@@ -29,7 +31,10 @@ class KnownWorker:
         if request == "time":
             count = arguments[0] // 2
             counts = {"iterations": count, "evaluations": count}
-            return {"seconds": count * self.pace, "loss": 1.0, **counts}
+            seconds = count * self.pace + self.call_cost
+            seconds *= 1.5 if arguments[1:] else 1  # Watched.
+            loss = 0.0 if "target_loss" in self.entry.options else 1.0
+            return {"seconds": seconds, "loss": loss, **counts}
         if request == "curve":
             return [(1.0, 1.0 if self.entry.path.startswith("with_") else 0.0)]
         return {"initial_loss": 1.0, "peak_bytes": 10**9}.get(request)
@@ -38,30 +43,50 @@ class KnownWorker:
 @pytest.fixture(autouse=True)
 def _known_workers(monkeypatch):
     monkeypatch.setattr(race, "Worker", KnownWorker)
+    monkeypatch.setattr(race, "has_package", lambda python, package: True)
 
 
 @pytest.mark.parametrize(
-    ("section", "figures", "met"),
+    ("section", "figures"),
     [
-        ("fit", [2, 2, 2, 2, 1], [True, True, False, False, True]),
-        ("dense", [2] * 6, [False] * 6),
-        ("accuracy", [20], [True]),
-        ("first-call", [0.5], [True]),
-        ("memory", [0], [True]),
-        ("growth", [1.5] * 3, [False, False, True]),
-        ("rprop", [2, 1, 2, 1], [False, True, False, True]),
-        ("overhead", [1, 1], [True, True]),
-        ("tracing", [1], [False]),
+        ("fit", [2, 2, 2, 2, 1] * 2),
+        ("dense", [2] * 6),
+        ("accuracy", [20]),
+        ("starts", [0.5]),
+        ("calls", [1000 * 2 / 500, 1.5] * 2),
+        ("model-fit", [1, 1]),
+        ("first-call", [0.5] * 3),
+        ("tensors", [1, 1]),
+        ("memory", [0]),
+        ("growth", [1.5] * 3),
+        ("rprop", [2, 1, 2, 1]),
+        ("overhead", [1, 1]),
+        ("tracing", [1]),
     ],
 )
-def test_figures_and_verdicts(section, figures, met, tmp_path):
+def test_figures(section, figures, tmp_path, monkeypatch):
+    monkeypatch.setattr(KnownWorker, "call_cost", 2e-3 * (section == "calls"))
     found = report.Report(section)
     SECTIONS[section](race.Arena(), found)
     report.write(found, tmp_path)
-    targets = json.loads((tmp_path / f"{section}.json").read_text())["targets"]
-    assert [row["figure"] for row in targets] == pytest.approx(figures)
-    assert [row["met"] for row in targets] == met
-    assert report.summarise(SECTIONS, tmp_path).count("missed") == met.count(False)
+    written = json.loads((tmp_path / f"{section}.json").read_text())["figures"]
+    assert [row["value"] for row in written] == pytest.approx(figures)
+    assert len(report.summarise(SECTIONS, tmp_path).splitlines()) == 2 + len(figures)
+
+
+def test_a_peer_that_is_not_installed_is_left_out_and_named(monkeypatch):
+    monkeypatch.setattr(race, "has_package", lambda _, package: package != "torch")
+    arena, found = race.Arena(), report.Report("fit")
+    SECTIONS["fit"](arena, found)
+    assert len(found.figures) == 8
+    assert "not installed" in arena.versions["torch"]
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_the_gpu_is_hidden_unless_it_is_asked_for(gpu):
+    with race.Arena(gpu=gpu).workers({"": race.Entry("ours.A", 1, {})}) as workers:
+        environment = dict(workers[""].entry.environment)
+    assert ("CUDA_VISIBLE_DEVICES" in environment) != gpu
 
 
 def test_a_ratio_compares_runs_of_the_same_round():

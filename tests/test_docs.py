@@ -19,8 +19,11 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda p: p.name)
 def test_a_pages_code_runs_in_order(page, tmp_path, monkeypatch):
+    if page.name == "gpflow.md":
+        pytest.importorskip("gpflow")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for number, block in enumerate(blocks(page), 1):
@@ -31,6 +34,11 @@ def test_a_pages_code_runs_in_order(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
+
+
+def test_the_reference_lists_each_public_name():
+    text = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    assert not [name for name in toe.__all__ if f"`{name}`" not in text]
 
 
 @pytest.mark.parametrize("name", toe.__all__)

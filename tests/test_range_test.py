@@ -7,9 +7,10 @@ import scipy.sparse
 import tensorflow as tf
 
 import tf_optim_extras as toe
+from tests.callbacks.models import OwnOptimizer
 from tests.helpers import compile_options, flat_weights, small_data, small_model
-from tf_optim_extras import range_curve
 from tf_optim_extras._checks import UsageWarning
+from tf_optim_extras.range_test import curve as range_curve
 
 SGD = keras.optimizers.SGD
 ONES = np.ones((4, 1), "float32")
@@ -27,6 +28,14 @@ def one_weight(optimizer, **options):
     model = keras.Sequential([keras.Input((1,)), dense])
     model.compile(optimizer, "mse", **options)
     return model
+
+
+def test_printing_shows_the_three_readings():
+    rates = np.logspace(-4, 1, 100)
+    found = range_curve.RangeTestResult(
+        rates, np.log(rates / 0.1) ** 2, 0.01, (1e-3, 0.05)
+    )
+    assert str(found) == f"suggestion 0.01, bounds (0.001, 0.05), peak {found.peak:.3g}"
 
 
 def assert_is_gradient_descent(found):
@@ -91,6 +100,7 @@ class Batches(keras.utils.PyDataset):
         return ONES, ONES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -136,6 +146,7 @@ def state(model):
     return [variable.numpy().tolist() for variable in variables]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interrupt", [False, True])
 def test_training_goes_on_as_if_nothing_had_happened(interrupt, monkeypatch):
     x, y = small_data()
@@ -164,6 +175,7 @@ def test_training_goes_on_as_if_nothing_had_happened(interrupt, monkeypatch):
     assert state(model) == state(twin)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sgd", "adam"])
 @pytest.mark.parametrize("seed", range(3))
 def test_suggestion_and_bounds_train_the_digits_well(name, seed, example):
@@ -191,20 +203,71 @@ def test_plot_marks_the_suggestion_and_bounds():
     span = ax.patches[0]
     assert ax.get_xscale() == "log"
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), found.losses)
-    assert ax.lines[-1].get_xdata()[0] == found.suggestion
+    assert [line.get_xdata()[0] for line in ax.lines[-2:]] == [
+        found.peak,
+        found.suggestion,
+    ]
     assert (span.get_x(), span.get_x() + span.get_width()) == pytest.approx(
         found.bounds
     )
     plt.close(ax.figure)
 
 
-@pytest.mark.parametrize("offset", [0, -5])
+@pytest.mark.parametrize("offset", [0, -5, 1e4])
 def test_rates_are_read_at_shares_of_the_fall(offset):
     exponents = np.linspace(-8, 2, 201)
     losses = offset + np.interp(exponents, [-4, -2, 0, 2], [2, 1, 1, 3])
     found = range_curve.read_curve(10**exponents, losses, diverged=False)
     read = np.log10([found.bounds[0], found.suggestion, found.bounds[1]])
     np.testing.assert_allclose(read, [-3.8, -3, -2.3], atol=0.01)
+    # Half of the fall is lost again at 10**0.5.
+    assert found.peak == pytest.approx(0.4 * 10 ** ((0.5 - 2.3) / 2), rel=0.07)
+
+
+def test_a_constant_in_the_loss_changes_nothing(float64):
+    def run(constant):
+        model = small_model()
+        model.compile("adam", lambda y, out: (y - out) ** 2 + constant)
+        found = toe.find_learning_rate(model, *small_data(), end=1e3)
+        assert len(found.losses) < 100
+        return [len(found.losses), found.suggestion, *found.bounds, found.peak]
+
+    np.testing.assert_allclose(run(1e3), run(-0.2), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [{"sample_weight": np.full(4, 0.5)}, {"class_weight": {0: 9.0, 1: 0.5}}],
+)
+def test_weighted_rows(weights):
+    # With half the loss, twice the rate makes the same steps.
+    sweep = {"start": 2e-3, "end": 1.8, "num_steps": 20}
+    found = toe.find_learning_rate(one_weight(SGD()), ONES, ONES, **sweep, **weights)
+    halved = found.learning_rates / 2, found.losses * 2
+    assert_is_gradient_descent(range_curve.RangeTestResult(*halved, 0, (0, 0)))
+
+
+class Squares(OwnOptimizer):
+    def loss_of(self, prediction):
+        return tf.reduce_mean((prediction - 1) ** 2)
+
+
+def test_an_optimizer_that_the_model_holds_or_one_to_try():
+    model = Squares(SGD())
+    own, options = model.own, SWEEP | {"monitor": "own_loss"}
+    found = toe.find_learning_rate(model, ONES, ONES, optimizer=own, **options)
+    assert_is_gradient_descent(found)
+    assert (model.own, own.built, flat_weights(model)) == (own, False, 0)
+    model = one_weight("adam")
+    found = toe.find_learning_rate(model, ONES, ONES, optimizer="sgd", **SWEEP)
+    assert_is_gradient_descent(found)
+
+
+def test_keeps_rate_multipliers():
+    model = one_weight(toe.ScheduledOptimizer(SGD(), rate_multipliers={"kernel": 0.5}))
+    found = toe.find_learning_rate(model, ONES, ONES, start=2e-3, end=1.8, num_steps=20)
+    halved = found.learning_rates / 2, found.losses
+    assert_is_gradient_descent(range_curve.RangeTestResult(*halved, 0, (0, 0)))
 
 
 @pytest.mark.parametrize("after", [[4, 0.95, 1.5], [1.5, 4, 2]])

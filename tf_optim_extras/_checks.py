@@ -1,12 +1,16 @@
 """Argument checks. Each returns the plain Python value or raises a clear error."""
 
+import contextlib
 import inspect
 import math
 import operator
+import signal
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -14,7 +18,22 @@ PACKAGE = "tf_optim_extras"
 
 
 class UsageWarning(UserWarning):
-    """The category of every warning that this package issues."""
+    """The category of every warning that this package issues.
+
+    Use it with the `warnings` module, to silence them or to make them errors.
+
+    Example:
+
+    >>> import warnings
+    >>> used, idle = tf.Variable(1.0), tf.Variable(1.0, name="idle")
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", toe.UsageWarning)
+    ...     try:
+    ...         toe.minimize(lambda: used**2, [used, idle])
+    ...     except toe.UsageWarning as warning:
+    ...         print(str(warning).partition(" of shape")[0])
+    The loss has no gradient with respect to 'idle'
+    """
 
 
 def warn(message: str) -> None:
@@ -23,6 +42,45 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith(f"{PACKAGE}."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UsageWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C until the block ends, so that its writes happen together."""
+    handler = signal.getsignal(signal.SIGINT)
+    if (
+        not callable(handler)
+        or threading.current_thread() is not threading.main_thread()
+    ):
+        yield
+        return
+    pressed: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: pressed.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pressed:
+            handler(*pressed[0])
+
+
+def describe_variable(variable: Any) -> str:
+    """Return a variable's name and shape, since many share a name."""
+    name = getattr(variable, "path", variable.name).removesuffix(":0")
+    return f"{name!r} of shape {tuple(variable.shape)}"
+
+
+def unmasked(name: str, value: Any) -> Any:
+    """Refuse a masked array with hidden entries, which a tensor would bring back."""
+    if not isinstance(value, np.ma.MaskedArray):
+        return value
+    if np.ma.is_masked(value):
+        raise ValueError(
+            f"`{name}` holds a masked array with {np.ma.count_masked(value)} masked "
+            "entries, but a tensor has no mask, so they would count as data. Remove "
+            "them, or pass `array.filled(0)` and give them the weight 0."
+        )
+    return value.data
 
 
 def _number(name: str, value: Any, kind: str) -> int | float:
@@ -104,11 +162,22 @@ def function(name: str, value: Any, signature: str) -> None:
 
 def not_legacy(name: str, value: Any) -> None:
     """Refuse an object made with Keras 2 (`tf_keras`)."""
-    if any(c.__module__.split(".")[0] == "tf_keras" for c in type(value).__mro__):
+    homes = {kind.__module__.split(".")[0] for kind in type(value).__mro__}
+    # Our schedules also pass for those of Keras 2.
+    if "tf_keras" in homes and PACKAGE not in homes:
         raise TypeError(
             f"`{name}` must be a Keras 3 object, but it is a legacy `tf_keras` "
             f"{type(value).__name__}. Build it with `import keras`, and unset "
             "TF_USE_LEGACY_KERAS if you reach Keras through `tf.keras`."
+        )
+
+
+def tensorflow_backend(user: str) -> None:
+    """Refuse Keras's other backends."""
+    if keras.config.backend() != "tensorflow":
+        raise ValueError(
+            f"{user} needs Keras's TensorFlow backend, but the backend is "
+            f"{keras.config.backend()!r}. Set KERAS_BACKEND=tensorflow."
         )
 
 

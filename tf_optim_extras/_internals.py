@@ -1,15 +1,18 @@
-"""Every use of TensorFlow or Keras by the drivers that no public API covers.
+"""Uses of TensorFlow and Keras by drivers and callbacks that no public API covers.
 
 `tests/test_internals.py` pins the behaviour of each.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.framework import config, ops
+from tensorflow.python.ops import script_ops
 
 
 def in_xla() -> bool:
@@ -17,9 +20,88 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def all_layers(model: keras.Model) -> list[keras.Layer]:
+def ops_are_deterministic() -> bool:
+    """Whether `tf.config.experimental.enable_op_determinism` has been called."""
+    return config.is_op_determinism_enabled()
+
+
+def call_flat(concrete: Any, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    """Call a concrete function on its flat inputs, with handles for variables.
+
+    Nothing is checked or recorded, which takes longer than a small program runs.
+    """
+    return concrete.inference_fn.call_flat(*tensors, *concrete.captured_inputs)
+
+
+def function_graph() -> Any:
+    """Return an empty graph that captures the variables and tensors used in it."""
+    return tf.__internal__.FuncGraph("loss")
+
+
+def python_function_of(token: str) -> Any:
+    """Return the function behind a live `tf.py_function` or `tf.numpy_function` op.
+
+    If it cannot be found, the result is equal to that of no other token.
+    """
+    wrapper_code = tf.autograph.experimental.do_not_convert(len).__code__
+    try:
+        function = script_ops._py_funcs._funcs[token]
+        if isinstance(function, script_ops.EagerFunc):
+            function = function._func
+        if getattr(function, "__code__", None) is wrapper_code:
+            function = function.__closure__[0].cell_contents
+    except (AttributeError, KeyError):
+        return token
+    return function
+
+
+def custom_gradient_of(node: Any) -> str | None:
+    """Return the name under which a `NodeDef`'s custom gradient is registered."""
+    if node.op != "IdentityN" or "_gradient_op_type" not in node.attr:
+        return None
+    return node.attr["_gradient_op_type"].s.decode()
+
+
+def is_tensorflows_gradient(name: str) -> bool:
+    """Whether TensorFlow itself wrote a custom gradient, as for a float64 `tanh`."""
+    try:
+        function = ops._gradient_registry.lookup(name)
+        for inner in ("tape_grad_fn", "grad_fn"):
+            place = function.__code__.co_freevars.index(inner)
+            function = function.__closure__[place].cell_contents
+        return function.__module__.startswith("tensorflow.")
+    except (AttributeError, LookupError, ValueError):
+        return False
+
+
+def forget_gradient(name: str) -> None:
+    """Unregister a custom gradient, which would keep its graph alive for good."""
+    with contextlib.suppress(AttributeError):
+        ops._gradient_registry._registry.pop(name, None)
+
+
+def logits_of(tensor: Any) -> tf.Tensor | None:
+    """Return the logits that Keras has attached to a sigmoid or softmax."""
+    return getattr(tensor, "_keras_logits", None)
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
     """Return a model's layers, those inside custom layers included."""
     return list(model._flatten_layers())
+
+
+@contextlib.contextmanager
+def calling(layer: keras.Layer, function: Callable[..., Any]) -> Iterator[None]:
+    """Make a layer run `function` in place of its `call`."""
+    attributes = vars(layer)
+    original = attributes.get("call")
+    try:
+        attributes["call"] = functools.wraps(layer.call)(function)
+        yield
+    finally:
+        attributes.pop("call", None)
+        if original is not None:
+            attributes["call"] = original
 
 
 def take_restored_epoch(model: keras.Model) -> int:
@@ -38,6 +120,34 @@ def ones_with_mask(tensor: tf.Tensor) -> tf.Tensor:
     ones = tf.ones_like(tensor)
     ones._keras_mask = mask_of(tensor)
     return ones
+
+
+def _callers(prefix: str) -> Iterator[dict[str, Any]]:
+    """Yield the locals of the running functions whose names start with `prefix`."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name.startswith(prefix):
+            yield frame.f_locals
+
+
+def running_fit(model: keras.Model | None = None) -> dict[str, Any]:
+    """Return the locals of the running `fit`, of `model` or of any, or nothing.
+
+    Keras tells a callback neither which others there are nor how often it
+    validates, and tells an optimizer nothing, so this reads the caller's frame.
+    """
+    for scope in _callers("fit"):
+        owner = scope.get("self")
+        fits = isinstance(owner, keras.Model) if model is None else owner is model
+        if fits and "epoch_iterator" in scope:
+            return scope
+    return {}
+
+
+def calling_callback() -> keras.callbacks.Callback | None:
+    """Return the callback whose hook is running, if any."""
+    owners = (scope.get("self") for scope in _callers("on_"))
+    return next((o for o in owners if isinstance(o, keras.callbacks.Callback)), None)
 
 
 @contextlib.contextmanager

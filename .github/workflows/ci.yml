@@ -11,7 +11,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
@@ -19,7 +19,7 @@ jobs:
           - {python: "3.12", command: .ci/run}
           - {python: "3.11", command: .ci/versions oldest}
           - {python: "3.13", command: .ci/versions newest}
-          - {python: "3.13", command: pip install build && .ci/install sdist git}
+          - {python: "3.13", command: pip install build && .ci/install sdist git kept cpu}
     steps:
       - uses: actions/checkout@v4
         with:

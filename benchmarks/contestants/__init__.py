@@ -30,6 +30,10 @@ class Contestant:
         """Switch to one of `variants`."""
         raise NotImplementedError
 
+    def devices(self) -> dict[str, str]:
+        """Say where the work is done, for a contestant that can use a GPU."""
+        return {}
+
     def initial_loss(self) -> float | None:
         """Return the loss at the start, to check that all solve one problem."""
         return None

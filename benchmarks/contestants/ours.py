@@ -1,4 +1,7 @@
-"""This package's full-batch optimizers, with default settings but for the history."""
+"""This package's full-batch optimizers, with default settings but for the history.
+
+"Tuned" adds what the manual advises for speed: `fixed_loss=True` and `toe.tanh`.
+"""
 
 import tensorflow as tf
 
@@ -14,11 +17,15 @@ def _outcome(result):
 class _OnVariables(Contestant):
     packages = ("tensorflow", "keras", "tf_optim_extras")
 
-    def __init__(self, workload, size=None):
+    def __init__(self, workload, size=None, tuned=False):
         self.workload = workloads.make(workload, size)
-        self.subject, self.loss = tf_losses.with_variables(self.workload)
+        activation = toe.tanh if tuned else "tanh"
+        self.subject, self.loss = tf_losses.with_variables(self.workload, activation)
         self.data = tuple(map(tf.constant, self.workload.data))
         self.variables = getattr(self.subject, "trainable_variables", [self.subject])
+
+    def devices(self):
+        return {"TensorFlow's device": tf.identity(self.variables[0]).device}
 
     def initial_loss(self):
         return float(self.loss(*self.data))
@@ -31,15 +38,19 @@ class _OnVariables(Contestant):
 class Minimize(_OnVariables):
     """`toe.minimize` with a quasi-Newton Keras optimizer."""
 
-    def __init__(self, workload, method="LBFGS", size=None, history=None, **options):
-        super().__init__(workload, size)
+    def __init__(
+        self, workload, method="LBFGS", size=None, history=None, tuned=False, **options
+    ):
+        super().__init__(workload, size, tuned)
         history = {"history_size": history or self.workload.history}
         self.optimizer = getattr(toe, method)(**(history if method == "LBFGS" else {}))
-        self.options = options
+        self.options = options | {"fixed_loss": tuned}
+        if self.workload.bounds:
+            self.options["bounds"] = [(self.subject, *self.workload.bounds)]
 
     def run(self, iterations, watch=None):
-        # This is timed, as peers allocate their history inside the call.
-        self.optimizer.reset()
+        if iterations:  # This is timed, as peers allocate their history in the call.
+            self.optimizer.reset()
         result = toe.minimize(
             self.loss,
             self.subject,
@@ -56,7 +67,7 @@ class Minimize(_OnVariables):
 class FitFullBatch(_OnVariables):
     """`toe.fit_full_batch` on the network of "fit"."""
 
-    def __init__(self, size, batch_size):
+    def __init__(self, size=None, batch_size=None):
         super().__init__("fit", size)
         self.subject.compile(toe.LBFGS(history_size=self.workload.history), "mse")
         self.batch_size = batch_size
@@ -70,6 +81,35 @@ class FitFullBatch(_OnVariables):
             batch_size=self.batch_size,
         )
         return _outcome(result)
+
+
+class ModelFit(_OnVariables):
+    """`LBFGS` in `model.fit`. A budget counts steps, which are evaluations."""
+
+    def __init__(self, steps_per_execution=None):
+        super().__init__("fit", tuned=True)
+        self.by_steps = steps_per_execution is not None
+        self.subject.compile(
+            toe.LBFGS(history_size=self.workload.history),
+            "mse",
+            jit_compile=True,
+            steps_per_execution=steps_per_execution or 1,
+        )
+        self.repeated = tf.data.Dataset.from_tensors(self.data).repeat()
+
+    def run(self, iterations, watch=None):
+        model, optimizer = self.subject, self.subject.optimizer
+        optimizer.reset()
+        before = optimizer.result
+        steps = max(iterations, 10)
+        if self.by_steps:
+            steps = -(-steps // model.steps_per_execution) * model.steps_per_execution
+            model.fit(self.repeated, steps_per_epoch=steps, shuffle=False, verbose=0)
+        else:
+            x, y = self.workload.data
+            model.fit(x, y, batch_size=len(x), epochs=steps, verbose=0)
+        done = optimizer.result.iterations - (before.iterations if before else 0)
+        return Outcome(done, steps, optimizer.result.loss)
 
 
 class TfpSolver(_OnVariables):
@@ -97,7 +137,7 @@ class Evaluations(_OnVariables):
     """The loss and gradient alone, in an XLA loop."""
 
     def __init__(self, workload, size=None):
-        super().__init__(workload, size)
+        super().__init__(workload, size, tuned=True)
         self.loop = tf.function(self._loop, jit_compile=True)
 
     def _loop(self, count, data):

@@ -1,4 +1,4 @@
-"""Keras training steps: the optimizer's update alone, and `fit` on the digits."""
+"""Keras training steps: an update alone, many tensors, and `fit` on the digits."""
 
 import itertools
 
@@ -28,6 +28,30 @@ class Update(Contestant):
         for gradients in itertools.islice(self.gradients, iterations):
             self.step(gradients)
         return Outcome(iterations, loss=float(np.abs(self.weights[-1].numpy()).sum()))
+
+
+class ManyTensors(Contestant):
+    """A deep, narrow network: Adam in `model.fit` under XLA, ours in their driver."""
+
+    packages = Update.packages
+
+    def __init__(self, method, tensors):
+        layers = [
+            keras.layers.Dense(4, "tanh", kernel_initializer="identity")
+            for _ in range(tensors // 2)
+        ]
+        self.model = keras.Sequential([keras.Input((4,)), *layers])
+        self.data = np.random.default_rng(0).standard_normal((2, 32, 4), np.float32)
+        self.ours = method != "Adam"
+        optimizer = getattr(toe if self.ours else keras.optimizers, method)()
+        self.model.compile(optimizer, "mse", jit_compile=True)
+
+    def run(self, iterations, watch=None):
+        if self.ours:
+            toe.fit_full_batch(self.model, *self.data, max_iterations=iterations)
+        else:
+            self.model.fit(*self.data, epochs=iterations, verbose=0)
+        return Outcome(iterations)
 
 
 class _EmptyCallback(keras.callbacks.Callback):

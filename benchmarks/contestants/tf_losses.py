@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.workloads import VISCOSITY, Workload
+from benchmarks.workloads import VISCOSITY, Workload, blurred
 
 
 def fit(network, x, y):
@@ -26,18 +26,24 @@ def big(x, scales):
     return 0.5 * tf.reduce_sum(scales * x * x)
 
 
-_LOSSES = {"fit": fit, "pinn": pinn, "big": big}
+def image(x, seen):
+    steps = x[1:, 1:] - x[:-1, 1:], x[1:, 1:] - x[1:, :-1]
+    roughness = tf.reduce_sum(tf.square(steps[0]) + tf.square(steps[1]))
+    return tf.reduce_sum(tf.square(blurred(x) - seen)) + 3e-3 * roughness
 
 
-def with_variables(workload: Workload):
+_LOSSES = {"fit": fit, "pinn": pinn, "big": big, "image": image}
+
+
+def with_variables(workload: Workload, activation="tanh"):
     """Return a Keras model or variable, and its loss as a function of the data."""
     keras.config.set_floatx("float64")
     keras.config.set_dtype_policy("float64")
-    if workload.name == "big":
+    if len(workload.weights) == 1:
         subject = tf.Variable(workload.weights[0])
     else:
         *hidden, last = (bias.size for bias in workload.weights[1::2])
-        layers = [keras.layers.Dense(width, "tanh") for width in hidden]
+        layers = [keras.layers.Dense(width, activation) for width in hidden]
         subject = keras.Sequential(
             [keras.Input((2,)), *layers, keras.layers.Dense(last)]
         )
@@ -51,11 +57,13 @@ def value_and_gradient(workload: Workload, vector, data):
     def network(x):
         *hidden, kernel, bias = workload.unflatten(vector, tf.reshape)
         for w, b in zip(hidden[::2], hidden[1::2], strict=True):
-            x = tf.tanh(x @ w + b)
+            x = tf.raw_ops.Tanh(x=x @ w + b)  # As `toe.tanh` does it.
         return x @ kernel + bias
 
     with tf.GradientTape() as tape:
         tape.watch(vector)
-        subject = vector if workload.name == "big" else network
+        subject = network
+        if len(workload.weights) == 1:
+            subject = tf.reshape(vector, workload.weights[0].shape)
         loss = _LOSSES[workload.name](subject, *data)
     return loss, tape.gradient(loss, vector)

@@ -40,9 +40,9 @@ def _loss(workload, vector, data):
 class LBFGS(Contestant):
     packages = ("optax", "jax")
 
-    def __init__(self, workload, size=None, history=None):
+    def __init__(self, workload, size=None, history=None, target_loss=None):
+        self.target_loss = target_loss
         self.workload = workloads.make(workload, size)
-        self.start = jnp.asarray(self.workload.flat())
         self.data = tuple(map(jnp.asarray, self.workload.data))
         self.solver = optax.lbfgs(memory_size=history or self.workload.history)
         self.compiled = jax.jit(self.solve, donate_argnames="previous")
@@ -64,16 +64,29 @@ class LBFGS(Contestant):
             return x + move, state, evaluations
 
         carry = previous or (start, self.solver.init(start), jnp.ones([], jnp.int64))
-        return jax.lax.fori_loop(0, count, iterate, carry)
+        if self.target_loss is None:
+            return jax.lax.fori_loop(0, count, iterate, carry)
+
+        def go_on(carry):
+            done, value = carry[1][0].count, optax.tree.get(carry[1], "value")
+            return (done < count) & (value > self.target_loss)
+
+        return jax.lax.while_loop(go_on, lambda carry: iterate(0, carry), carry)
+
+    def devices(self):
+        return {"JAX's device": str(jax.devices()[0])}
+
+    def rewind(self):
+        self.start = jnp.asarray(self.workload.flat())
 
     def initial_loss(self):
         return float(jax.jit(lambda x: _loss(self.workload, x, self.data))(self.start))
 
     def run(self, iterations, watch=None):
         count = WATCH_EVERY if watch else iterations
-        carry, done = self.compiled(self.start, None, count, self.data), count
+        carry = self.compiled(self.start, None, count, self.data)
         while True:
             loss = float(optax.tree.get(carry[1], "value"))
             if not watch or watch(loss):
-                return Outcome(done, int(carry[2]), loss)
-            carry, done = self.compiled(None, carry, count, self.data), done + count
+                return Outcome(int(carry[1][0].count), int(carry[2]), loss)
+            carry = self.compiled(None, carry, count, self.data)

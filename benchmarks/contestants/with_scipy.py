@@ -15,7 +15,7 @@ class Minimize(Contestant):
     # BLAS threads spin while they wait, and take cores from the objective.
     variants = (1, os.cpu_count())
 
-    def __init__(self, workload, method="L-BFGS-B", size=None, history=None):
+    def __init__(self, workload, method="L-BFGS-B", size=None, history=None, ftol=0):
         workload = workloads.make(workload, size)
         self.start, self.data = workload.flat(), tuple(map(tf.constant, workload.data))
         self.compiled = tf.function(
@@ -23,10 +23,11 @@ class Minimize(Contestant):
             autograph=False,
             jit_compile=True,
         )
+        self.bounds = workload.bounds and scipy.optimize.Bounds(*workload.bounds)
         self.method, self.options = method, {"gtol": 0}
         if method == "L-BFGS-B":
             pairs = history or workload.history
-            self.options |= {"ftol": 0, "maxfun": 10**9, "maxcor": pairs}
+            self.options |= {"ftol": ftol, "maxfun": 10**9, "maxcor": pairs}
 
     def use(self, variant):
         threadpoolctl.threadpool_limits(variant, "blas")
@@ -48,6 +49,7 @@ class Minimize(Contestant):
             self.start,
             jac=True,
             method=self.method,
+            bounds=self.bounds,
             callback=callback if watch else None,
             options=self.options | {"maxiter": iterations},
         )

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import tf_optim_extras as toe
+from tests.callbacks.models import Crash
 from tests.helpers import flat_weights, small_data, small_model
 from tf_optim_extras._checks import UsageWarning
 
@@ -32,6 +33,7 @@ class Closeness(keras.metrics.Accuracy):
         super().update_state(keras.ops.ones_like(close), close)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("monitor", "direction"),
     [("val_loss", "min"), ("loss", "min"), ("val_close", "max")],
@@ -49,15 +51,6 @@ def test_same_run_as_with_the_keras_callback(monitor, direction):
     np.testing.assert_equal(flat_weights(ours), flat_weights(stock))
 
 
-class Crash(keras.callbacks.Callback):
-    def __init__(self, epoch):
-        self.epoch = epoch
-
-    def on_epoch_begin(self, epoch, logs=None):
-        if epoch == self.epoch:
-            raise InterruptedError
-
-
 class Swap(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
         if epoch == 3:
@@ -65,6 +58,7 @@ class Swap(keras.callbacks.Callback):
             toe.ScheduledOptimizer.of(self.model).set_scheduler(rule)
 
 
+@pytest.mark.slow
 def test_backup_and_restore_in_warmup_after_a_cut_and_after_a_swap(tmp_path):
     def run(*callbacks):
         model = compiled(toe.WarmupReduceOnPlateau(0.1, 3, **ALWAYS_CUT))
@@ -90,6 +84,7 @@ def test_warns_if_a_backup_would_miss_a_training_metric(tmp_path):
     assert sum(w.category is UsageWarning for w in caught) == 1
 
 
+@pytest.mark.slow
 def test_counters_run_on_across_fits_and_skip_what_is_no_validation():
     keras.config.set_dtype_policy("mixed_float16")
     model, monitor = compiled(toe.ReduceOnPlateau(**ALWAYS_CUT)), toe.PlateauMonitor()

@@ -17,6 +17,7 @@ def fit(epochs, callbacks, batch_size=48, jit_compile=False, tolerance=1e-8):
     return model
 
 
+@pytest.mark.slow
 def test_validation_and_checkpoints_see_accepted_points(tmp_path):
     checkpoint = keras.callbacks.ModelCheckpoint(
         tmp_path / "{epoch}.weights.h5", save_weights_only=True
@@ -32,6 +33,7 @@ def test_validation_and_checkpoints_see_accepted_points(tmp_path):
         assert np.mean((model(x) - y) ** 2) == pytest.approx(loss, rel=1e-12)
 
 
+@pytest.mark.slow
 def test_fit_stops_on_convergence():
     model = fit(500, [toe.QuasiNewtonMonitor()], tolerance=0.02)
     result = model.optimizer.result
@@ -39,6 +41,7 @@ def test_fit_stops_on_convergence():
     assert len(model.history.epoch) == result.evaluations < 100
 
 
+@pytest.mark.slow
 def test_mini_batches_are_refused_at_once_under_xla():
     steps = []
     count = keras.callbacks.LambdaCallback(

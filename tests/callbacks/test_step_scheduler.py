@@ -252,6 +252,7 @@ def test_refuses_an_optimizer_whose_rate_is_not_free(make, text):
     assert applied(model) == 0
 
 
+@pytest.mark.slow
 def test_takes_over_from_an_expired_scheduler_and_refuses_a_new_one():
     optimizer, halve = toe.ScheduledOptimizer(SGD(), WARMUP, 3), Halve()
     weight, train = make_step(optimizer, "graph")

@@ -74,6 +74,11 @@ SCHEDULES = [
         dict.fromkeys(["schedule", "warmup_steps", "initial_learning_rate"], NEGATIVE),
     ),
     Entry(
+        toe.InverseSqrtDecay,
+        {"maximal_learning_rate": 0.1, "warmup_steps": 3},
+        {"maximal_learning_rate": NOT_POSITIVE, "warmup_steps": NOT_A_COUNT},
+    ),
+    Entry(
         toe.SequentialSchedule,
         {"schedules": [0.05, ONE_CYCLE], "boundaries": [3]},
         {"schedules": [[0.1, -1], 0.1], "boundaries": [[0], [2, 4], []]},
@@ -101,18 +106,23 @@ OPTIMIZERS = [
             "scheduler": toe.ReduceOnPlateau(0.5, 1, schedule=ONE_CYCLE),
             "scheduler_period": 9,
             "max_grad_norm": 0.3,
+            "momentum": ONE_CYCLE.momentum(),
+            "rate_multipliers": {"bias|Variable": 0.5},
         },
         {
-            "inner_optimizer": [3, toe.LBFGS(), toe.LBFGSOptimizer()],
+            "inner_optimizer": [3, "adma", toe.LBFGS(), toe.LBFGSOptimizer()],
             "scheduler": ["cosine"],
             "scheduler_period": NEGATIVE,
             "max_grad_norm": NEGATIVE,
+            "momentum": [1, *NEGATIVE],
+            "rate_multipliers": [0.1, {"bias": -1}, {"(": 1}, {3: 1}],
         },
     ),
     Entry(
         toe.LBFGS,
         TOLERANCES | {"history_size": 3},
-        BAD_TOLERANCES | {"history_size": NOT_A_COUNT},
+        BAD_TOLERANCES
+        | {"history_size": [15_000, *NOT_A_COUNT], "max_matrix_bytes": NOT_A_COUNT},
     ),
     *(
         Entry(
@@ -124,15 +134,25 @@ OPTIMIZERS = [
     ),
 ]
 
+# These need residuals, so they take no step from a gradient.
+LEAST_SQUARES = [
+    Entry(
+        toe.LevenbergMarquardt,
+        TOLERANCES | {"max_matrix_bytes": 10**6},
+        BAD_TOLERANCES | {"max_matrix_bytes": NOT_A_COUNT},
+    )
+]
+
 BAD_RULE = {
     "factor": [1, *NOT_POSITIVE],
     "mode": ["lowest"],
+    "threshold_mode": ["percent"],
     **dict.fromkeys(["patience", "min_delta", "cooldown", "min_lr"], NEGATIVE),
 }
 RULES = [
     Entry(
         toe.ReduceOnPlateau,
-        {"factor": 0.5, "mode": "max", "schedule": ONE_CYCLE},
+        {"factor": 0.5, "mode": "max", "threshold_mode": "rel", "schedule": ONE_CYCLE},
         BAD_RULE | {"schedule": ["cosine"]},
     ),
     Entry(
@@ -160,6 +180,14 @@ SOLVERS = [
         {"max_iterations": 3, "trace_function": False},
         BAD_SOLVER | {"lbfgs_kwargs": [3, {"pairs": 1}]},
     ),
+]
+
+CONSTRAINTS = [
+    Entry(
+        toe.Bounds,
+        {"low": [0, None], "high": 2},
+        {"low": [3, math.nan, "1"], "high": [-1, math.nan, "1"]},
+    )
 ]
 
 TRAINERS = SCHEDULES + OPTIMIZERS

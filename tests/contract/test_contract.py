@@ -14,6 +14,8 @@ import tensorflow as tf
 
 import tf_optim_extras as toe
 from tests.contract.table import (
+    CONSTRAINTS,
+    LEAST_SQUARES,
     OPTIMIZERS,
     RULES,
     SCHEDULES,
@@ -26,7 +28,8 @@ from tests.contract.table import (
 from tests.gpu_kernels import assert_runs_on_a_gpu
 from tests.helpers import flat_weights, in_mode, small_data, small_model
 
-EVERYTHING = TRAINERS + RULES + SOLVERS
+SERIALISABLE = TRAINERS + LEAST_SQUARES + RULES + CONSTRAINTS
+EVERYTHING = SERIALISABLE + SOLVERS
 
 
 def train(model, steps):
@@ -36,7 +39,8 @@ def train(model, steps):
 
 
 def test_the_table_has_every_class_and_argument():
-    classes = {getattr(toe, name) for name in toe.__all__} - {toe.Result}
+    outputs = {toe.Result, toe.Covariance, toe.UsageWarning}
+    classes = {getattr(toe, name) for name in toe.__all__} - outputs
     classes = {c for c in classes if inspect.isclass(c)}
     expected = {c for c in classes if not issubclass(c, keras.callbacks.Callback)}
     assert {entry.kind for entry in EVERYTHING} == expected
@@ -54,7 +58,7 @@ def test_each_bad_argument_is_named(entry):
                 entry.make(**{name: value})
 
 
-@each(TRAINERS + RULES)
+@each(SERIALISABLE)
 def test_config_round_trip(entry):
     made = entry.make()
     config = json.loads(json.dumps(keras.saving.serialize_keras_object(made)))
@@ -65,7 +69,7 @@ def test_config_round_trip(entry):
     assert pickle.loads(pickle.dumps(made)).get_config() == made.get_config()
 
 
-@each(OPTIMIZERS)
+@each(OPTIMIZERS + LEAST_SQUARES)
 def test_instances_share_variable_names_so_that_tensorflow_caches_nothing_new(entry):
     def paths():
         optimizer = entry.make()
@@ -76,6 +80,11 @@ def test_instances_share_variable_names_so_that_tensorflow_caches_nothing_new(en
     assert paths() == paths()
 
 
+def test_an_older_config_opens_whatever_its_history():
+    assert toe.LBFGS.from_config({"history_size": 15_000}).history_size == 15_000
+
+
+@pytest.mark.slow
 @each(SOLVERS)
 def test_a_pickled_solver_gives_the_same_run(entry):
     x, y = small_data()
@@ -114,6 +123,7 @@ def through_pickle(model, other, folder):
 ROUTES = [through_keras_file, through_weights_file, through_checkpoint, through_pickle]
 
 
+@pytest.mark.slow
 @each(TRAINERS)
 def test_a_resumed_run_equals_an_unbroken_one(entry, tmp_path):
     model = compiled(entry)
@@ -125,7 +135,8 @@ def test_a_resumed_run_equals_an_unbroken_one(entry, tmp_path):
         np.testing.assert_array_equal(train(copy, 5), end)
 
 
-@each(OPTIMIZERS)
+@pytest.mark.slow
+@each(OPTIMIZERS + LEAST_SQUARES)
 def test_a_resumed_full_batch_run_equals_an_unbroken_one(entry, tmp_path):
     def run(model, iterations):
         options = {"optimizer": model.optimizer, "jit_compile": False}
@@ -140,6 +151,7 @@ def test_a_resumed_full_batch_run_equals_an_unbroken_one(entry, tmp_path):
         np.testing.assert_array_equal(run(copy, 9), end)
 
 
+@pytest.mark.slow
 @each(OPTIMIZERS)
 def test_a_pickled_optimizer_keeps_its_state(entry):
     model, other = compiled(entry), small_model(width=13)
@@ -166,6 +178,7 @@ for path in folder.glob("*.keras"):
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_only_the_import(tmp_path):
     models = {entry.name: compiled(entry) for entry in TRAINERS}
     np.savez(tmp_path / "data.npz", *small_data())
@@ -181,6 +194,7 @@ def test_a_new_process_needs_only_the_import(tmp_path):
         np.testing.assert_equal(found, model.get_weights())
 
 
+@pytest.mark.slow
 @each(TRAINERS)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_modes_agree_without_retracing_and_in_gpu_ops(entry, dtype):

@@ -6,20 +6,25 @@ import tensorflow as tf
 import tf_optim_extras as toe
 from tests.contract.table import OPTIMIZERS, SOLVERS, compiled, each
 from tests.gpu_kernels import assert_runs_on_a_gpu
-from tests.helpers import small_data, small_model
-from tf_optim_extras.full_batch import problem
+from tests.helpers import regression, small_data, small_model
+from tf_optim_extras import devices
+from tf_optim_extras.full_batch.tracing import problem
+from tf_optim_extras.full_batch.tracing.outlines import all_nodes
 
 
 class Traced(Exception):
     """Carries a loop's graph out of the driver, before it is run."""
 
 
+@pytest.mark.slow
 @each(OPTIMIZERS + SOLVERS)
 def test_the_whole_loop_is_made_of_gpu_ops(entry, monkeypatch):
     def trace(self, loop, fixed, args):
-        raise Traced(problem._program(loop, fixed, False).get_concrete_function(*args))
+        function = problem._program(loop, fixed, False).function
+        raise Traced(function.get_concrete_function(*args))
 
     monkeypatch.setattr(problem.Problem, "_run", trace)
+    monkeypatch.setattr(devices, "has_gpu", lambda: True)
     optimizer = entry.make(**{"trace_function": True} if entry in SOLVERS else {})
     model = small_model(width=13)
     model.compile(loss="mse")
@@ -30,8 +35,38 @@ def test_the_whole_loop_is_made_of_gpu_ops(entry, monkeypatch):
     assert {"While", "MatMul"} <= assert_runs_on_a_gpu(caught.value.args[0])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "others"), [(toe.LBFGS, 0), (toe.SSBroyden, 1)])
+def test_the_loops_that_xla_waits_for(method, others, monkeypatch):
+    """One over iterations and one over trials. A dense method also folds its matrix."""
+    run, traces = problem.Problem._run, []
+
+    def note(self, loop, fixed, args):
+        function = problem._program(loop, fixed, True).function
+        traces.append(function.get_concrete_function(*args))
+        return run(self, loop, fixed, args)
+
+    monkeypatch.setattr(problem.Problem, "_run", note)
+    model = small_model()
+    toe.minimize(
+        regression(model), model, method(), args=small_data(), max_iterations=1
+    )
+    ops = [node.op for node in all_nodes(traces[0].graph.as_graph_def())]
+    assert sum(op.endswith(("While", "If")) for op in ops) == 2 + others
+
+
 @pytest.mark.parametrize(
-    "function", [tf.strings.as_string, lambda x: tf.py_function(abs, [x], x.dtype)]
+    "function",
+    [
+        tf.strings.as_string,
+        lambda x: tf.py_function(abs, [x], x.dtype),
+        lambda x: tf.range(20) == tf.cast(x, tf.int32),
+        lambda x: tf.while_loop(
+            lambda y: y[0] < x,
+            lambda y: [tf.dynamic_stitch([tf.range(20)], [y + 1])],
+            [tf.zeros([20])],
+        ),
+    ],
 )
 def test_the_check_notices_host_ops(function):
     with pytest.raises(AssertionError):

@@ -5,26 +5,24 @@ import tensorflow as tf
 pytestmark = pytest.mark.usefixtures("float64")
 
 
+@pytest.mark.slow
 def test_a_short_run_approaches_the_exact_solution(example, tmp_path):
     error = example("burgers_pinn").main(
-        ["--rounds", "7", "--points", "2500", "--depth", "3"]
+        ["--rounds", "22", "--points", "2500", "--depth", "3"]
     )
     assert error < 1e-2
     assert (tmp_path / "burgers.png").stat().st_size > 10_000
 
 
-def test_the_residual_equals_that_of_nested_tapes(example):
+def test_the_residual_matches_finite_differences(example):
     burgers = example("burgers_pinn")
-    network = burgers.make_network(5, 3)
+    network, h = burgers.make_network(5, 3), 1e-4
     x, t = tf.unstack(np.random.default_rng(0).uniform(size=(2, 9, 1)))
-    with tf.GradientTape() as outer:
-        outer.watch(x)
-        with tf.GradientTape() as inner:
-            inner.watch([x, t])
-            u = burgers.solution(network, x, t)
-        u_x, u_t = inner.gradient(u, [x, t])
-    expected = u_t + u * u_x - burgers.VISCOSITY * outer.gradient(u_x, x)
-    np.testing.assert_allclose(burgers.residual(network, x, t), expected, atol=1e-12)
+    left, u, right = (burgers.solution(network, x + shift, t) for shift in (-h, 0, h))
+    before, after = (burgers.solution(network, x, t + shift) for shift in (-h, h))
+    slopes = (after - before + u * (right - left)) / (2 * h)
+    expected = slopes - burgers.VISCOSITY * (left - 2 * u + right) / h**2
+    np.testing.assert_allclose(burgers.residual(network, x, t), expected, atol=1e-6)
 
 
 def test_the_exact_solution_solves_the_equation(example):

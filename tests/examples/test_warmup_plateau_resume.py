@@ -1,6 +1,8 @@
 import numpy as np
+import pytest
 
 
+@pytest.mark.slow
 def test_warms_up_cuts_and_resumes_exactly(example, capsys):
     history, difference = example("warmup_plateau_resume").main(["--epochs", "12"])
 

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tf_optim_extras as toe
+from tests.full_batch.spies import recordings
 from tests.full_batch.worker import runs
 from tests.helpers import flat_weights, small_data, small_model
 
@@ -23,6 +24,7 @@ def regularised(optimizer):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "options"),
     [
@@ -50,13 +52,14 @@ def test_uneven_shards_match_one_device(strategy, method, options):
         )
 
 
-def test_minimize_sums_over_per_replica_args(strategy):
+@pytest.mark.slow
+def test_minimize_sums_over_per_replica_args(strategy, monkeypatch):
     x, y = small_data(47)
-    traces = []
+    rows, traces = set(), recordings(monkeypatch)
 
     def run(model, args):
         def loss(x, y):
-            traces.extend([] if tf.executing_eagerly() else [x.shape[0]])
+            rows.add(x.shape[0])
             return tf.reduce_sum((model(x) - y) ** 2) / 47
 
         optimizer = toe.BFGS()
@@ -75,9 +78,10 @@ def test_minimize_sums_over_per_replica_args(strategy):
         with strategy.scope():
             model = small_model()
         np.testing.assert_allclose(run(model, args), expected, atol=1e-8)
-    assert traces == [47, 30, 17, 47]
+    assert (rows, len(traces)) == ({47, 30, 17}, 3)
 
 
+@pytest.mark.slow
 def test_a_term_that_keras_divides_among_replicas_is_not_miscounted(strategy):
     class OwnLoss(keras.Sequential):
         def compute_loss(self, x, y, y_pred, sample_weight):
@@ -97,6 +101,7 @@ def test_an_rprop_from_outside_the_scope_is_refused(strategy):
         toe.fit_full_batch(model, *small_data(), optimizer=toe.IRpropMinus())
 
 
+@pytest.mark.slow
 def test_two_workers_match_one_device(example, tmp_path, monkeypatch):
     two_workers = example("two_workers")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
@@ -108,6 +113,7 @@ def test_two_workers_match_one_device(example, tmp_path, monkeypatch):
         np.testing.assert_allclose(first[name], expected, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_restart_after_a_worker_dies_carries_on(
     example, tmp_path, monkeypatch, capfd
 ):
@@ -117,16 +123,15 @@ def test_a_restart_after_a_worker_dies_carries_on(
     command = [sys.executable, two_workers.__file__, "--worker", *arguments, "100000"]
     workers = two_workers.start_workers(command)
     deadline = time.monotonic() + 300
-    while not (tmp_path / "checkpoint").exists() and time.monotonic() < deadline:
+    path = tmp_path / "state.weights.h5"
+    while not path.exists() and time.monotonic() < deadline:
         assert all(worker.poll() is None for worker in workers)
         time.sleep(0.02)
     workers[1].kill()
     assert not two_workers.supervise(workers)
 
     saved = two_workers.make_model()
-    saved.optimizer.build(saved.trainable_variables)
-    checkpoint = tf.train.Checkpoint(weights=saved.weights, optimizer=saved.optimizer)
-    checkpoint.restore(tf.train.latest_checkpoint(tmp_path)).expect_partial()
+    toe.load_state(path, saved, saved.optimizer)
     done = saved.optimizer.result.iterations
     assert done >= 10
     two_workers.main([*arguments, str(done + 10)])

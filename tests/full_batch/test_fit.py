@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tf_optim_extras as toe
+from tests.full_batch.spies import recordings
 from tests.helpers import flat_weights, small_data, small_model
 from tf_optim_extras._checks import UsageWarning
 
@@ -62,6 +63,7 @@ def first_step(model, x, y, **options):
     return loss, before - flat_weights(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make_loss",
     [
@@ -89,6 +91,7 @@ def test_batches_give_the_loss_and_gradient_of_one_whole_batch(make_loss):
         assert loss == pytest.approx(logs["loss"], rel=tolerance)
 
 
+@pytest.mark.slow
 def test_masked_sequences_in_batches_under_xla():
     rng = np.random.default_rng(0)
     x = rng.integers(1, 6, (14, 4)) * (np.arange(4) < rng.integers(1, 5, (14, 1)))
@@ -123,6 +126,7 @@ def dataset():
     return tf.data.Dataset.from_tensor_slices(small_data())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spell",
     [
@@ -141,6 +145,7 @@ def test_every_spelling_of_the_data_gives_the_same_run(spell):
     assert result.history == expected.history
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("own", "method"),
     [
@@ -158,6 +163,7 @@ def test_the_models_own_optimizer_is_used_if_it_suits(own, method):
     assert model.optimizer.iterations.numpy() == (0 if method == "LBFGS" else 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 7])
 def test_callbacks_see_accepted_points(tmp_path, batch_size):
     model = compiled(
@@ -214,6 +220,7 @@ def test_backup_and_restore_finishes_the_same_run(tmp_path):
     np.testing.assert_array_equal(run(compiled(toe.LBFGS())), unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 7])
 def test_nan_in_the_data_leaves_the_weights_untouched(batch_size):
     model, (x, y) = compiled(), small_data()
@@ -223,14 +230,9 @@ def test_nan_in_the_data_leaves_the_weights_untouched(batch_size):
     np.testing.assert_array_equal(flat_weights(model), before)
 
 
-def test_a_second_call_reuses_the_trace_until_the_loss_changes():
-    traces = []
-
-    def loss(y, p):
-        traces.extend([] if tf.executing_eagerly() else [y])
-        return (y - p) ** 2
-
-    model = compiled(loss=loss)
+@pytest.mark.slow
+def test_a_second_call_reuses_the_trace_until_the_loss_changes(monkeypatch):
+    model, traces = compiled(loss=lambda y, p: (y - p) ** 2), recordings(monkeypatch)
     for seed in range(2):
         toe.fit_full_batch(
             model, *small_data(seed=seed), max_iterations=2, jit_compile=False
@@ -243,6 +245,7 @@ def test_a_second_call_reuses_the_trace_until_the_loss_changes():
     assert result.loss == pytest.approx(model.evaluate(*small_data(), 48, 0))
 
 
+@pytest.mark.slow
 def test_inference_mode_is_used_and_named_once():
     layers = (
         keras.layers.BatchNormalization(name="norm"),
@@ -314,6 +317,7 @@ def test_bad_input_is_refused_before_any_change(change, error, message, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_an_endless_generator_is_refused():
     def endless():
         while True:

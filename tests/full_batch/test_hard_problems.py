@@ -8,7 +8,10 @@ import scipy.optimize
 import tensorflow as tf
 
 import tf_optim_extras as toe
+from tests import hosted
 from tests.mgh import PROBLEMS
+
+pytestmark = pytest.mark.slow
 
 METHODS = [toe.LBFGS, toe.BFGS, toe.SSBFGS, toe.SSBroyden]
 # One curvature model of each kind. They share all else with the other two.
@@ -25,19 +28,10 @@ def rosenbrock(x):
     return 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
 
 
-def scipy_run(problem, method, **options):
-    @tf.function(autograph=False)
-    def evaluate(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            loss = problem.loss(x)
-        return loss, tf.convert_to_tensor(tape.gradient(loss, x))
-
-    start = np.array(problem.start, float)
-    traced = evaluate.get_concrete_function(tf.constant(start))
+def scipy_run(function, start, method, **options):
     with np.errstate(all="ignore"):
         result = scipy.optimize.minimize(
-            lambda x: [part.numpy() for part in traced(tf.constant(x))],
+            function,
             start,
             jac=True,
             method=method,
@@ -46,22 +40,37 @@ def scipy_run(problem, method, **options):
     return result.fun, result.nfev
 
 
+@pytest.mark.parametrize(
+    ("problem", "method"),
+    list(zip(PROBLEMS[1::6], METHODS * 2, strict=False)),
+    ids=lambda p: getattr(p, "name", None),
+)
+def test_more_garbow_hillstrom_under_xla(problem, method):
+    options = {"jit_compile": True, "max_iterations": 2000}
+    result, _ = solve(problem.loss, problem.start, method(), **options)
+    assert result.success
+    assert min(abs(result.loss - best) - 1e-4 * best for best in problem.minima) <= 1e-8
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_more_garbow_hillstrom_beside_scipy(method):
     solved, evaluations = [], []
     for problem in PROBLEMS:
+        start = problem.start
+        function = hosted.value_and_gradient(problem.loss, len(start), "float64")
         if method is toe.LBFGS:
-            peer = scipy_run(problem, "L-BFGS-B", ftol=0)
+            peer = scipy_run(function, start, "L-BFGS-B", ftol=0)
         else:
-            peer = scipy_run(problem, "BFGS")
-        ours, _ = solve(problem.loss, problem.start, method(), max_iterations=2000)
+            peer = scipy_run(function, start, "BFGS")
+        ours, _ = hosted.minimize(function, start, method(), max_iterations=2000)
         solved.append(
             [
                 any(abs(loss - best) <= 1e-4 * best + 1e-8 for best in problem.minima)
                 for loss in (ours.loss, peer[0])
             ]
         )
-        evaluations.append([ours.evaluations, peer[1]])
+        # A loss of one's own costs one more, before it is traced.
+        evaluations.append([ours.evaluations + 1, peer[1]])
         assert ours.success or not solved[-1][0], f"{problem.name}: {ours}"
     solved, evaluations = np.array(solved), np.array(evaluations)
     both = evaluations[solved.all(axis=1)]

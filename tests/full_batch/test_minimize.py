@@ -10,9 +10,10 @@ import pytest
 import tensorflow as tf
 
 import tf_optim_extras as toe
+from tests.full_batch.spies import recordings
 from tests.helpers import flat_weights, regression, small_data, small_model
 from tf_optim_extras._checks import UsageWarning
-from tf_optim_extras.full_batch import problem
+from tf_optim_extras.full_batch.tracing import problem
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -29,6 +30,7 @@ def run(optimizer, budgets, **options):
     return flat_weights(model), [v for r in results for v in r.history["loss"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [toe.LBFGS, toe.SSBroyden, toe.IRpropPlus, keras.optimizers.Adam]
 )
@@ -44,6 +46,7 @@ def test_ten_calls_of_ten_equal_one_of_a_hundred(make, jit_compile):
     np.testing.assert_equal(reported, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -78,6 +81,7 @@ def test_divergence_keeps_the_last_finite_point():
     assert np.isfinite(result.loss)
 
 
+@pytest.mark.slow
 def test_an_inverse_problem_with_nested_tapes_and_named_terms():
     net = keras.Sequential(
         [keras.Input((1,)), keras.layers.Dense(8, "tanh"), keras.layers.Dense(1)]
@@ -119,30 +123,48 @@ def test_a_module_with_keras_layers_and_mixed_dtypes():
         line = module.parts["layer"](x) + tf.cast(module.offset, "float64")
         return tf.reduce_sum((line - 2 * x - 3) ** 2)
 
-    assert toe.minimize(loss, module, jit_compile=False).success
+    with pytest.warns(UsageWarning, match="no gradient"):
+        assert toe.minimize(loss, module, jit_compile=False).success
     found = [module.parts["layer"].kernel[0, 0], module.offset, module.unused]
     np.testing.assert_allclose([float(v) for v in found], [2, 3, 7], rtol=1e-6)
 
 
+@pytest.mark.parametrize("make", [toe.LBFGS, toe.LBFGSOptimizer])
+def test_any_object_with_trainable_variables_is_trained(make):
+    class Holder:
+        def __init__(self):
+            self.kept, self.free = tf.Variable(1.0), tf.Variable(1.0)
+            self.trainable_variables = (self.free,)
+
+    def loss(holder):
+        return (holder.free * holder.kept - 3) ** 2
+
+    holder = Holder()
+    if make is toe.LBFGS:
+        toe.minimize(loss, holder, args=(holder,), jit_compile=False)
+    else:
+        make(trace_function=False).minimize(loss, holder)
+    assert (float(holder.free), float(holder.kept)) == pytest.approx((3, 1))
+
+
 class Quadratic:
-    """Counts its traces, and its evaluations in any mode."""
+    """Counts its evaluations in any mode."""
 
     def __init__(self):
         self.x = tf.Variable(np.zeros(3))
         self.calls = tf.Variable(0, dtype="int64")
-        self.traces = 0
         self.target, self.penalty = np.ones(3), 0.0
 
     def loss(self, shift=0.0, scale=1.0):
-        self.traces += not tf.executing_eagerly()
         self.calls.assign_add(1)
         error = np.array([1.0, 3.0, 9.0]) * (self.x - self.target - shift) ** 2
         return scale * tf.reduce_sum(error + self.penalty * self.x**2)
 
 
-def test_new_args_need_no_trace_and_keep_the_curvature():
+@pytest.mark.slow
+def test_new_args_need_no_trace_and_keep_the_curvature(monkeypatch):
     quadratic, optimizer = Quadratic(), toe.BFGS()
-    counts = []
+    counts, traces = [], recordings(monkeypatch)
     for shift, chosen in enumerate([optimizer, optimizer, None, None]):
         quadratic.calls.assign(0)
         args = np.full(3, float(shift)), 1.0 + 1e-3 * shift
@@ -150,10 +172,11 @@ def test_new_args_need_no_trace_and_keep_the_curvature():
         np.testing.assert_allclose(quadratic.x, 1 + shift, atol=1e-7)
         assert result.evaluations == quadratic.calls.numpy()
         counts.append(result.iterations)
-    assert quadratic.traces == 1
+    assert len(traces) == 1
     assert counts[1] < counts[0] / 2
 
 
+@pytest.mark.slow
 def test_a_cached_trace_never_trains_on_stale_data():
     quadratic = Quadratic()
 
@@ -191,6 +214,7 @@ def test_callbacks_may_change_data_and_weights_and_stop_the_run():
     assert (result.status, result.iterations) == ("stopped", 2)
 
 
+@pytest.mark.slow
 def test_many_small_problems_share_programs_and_are_freed():
     def fit_one(seed):
         rng = np.random.default_rng(seed)
@@ -215,6 +239,7 @@ def test_many_small_problems_share_programs_and_are_freed():
     assert all(reference() is None for pair in references for reference in pair)
 
 
+@pytest.mark.slow
 def test_problems_that_differ_in_an_op_or_a_nested_constant_share_nothing():
     def solution(sign, inner):
         x = tf.Variable(np.zeros(1))
@@ -239,6 +264,7 @@ def test_numpy_float64_args_work_with_a_float32_model():
     assert result.loss == pytest.approx(float(regression(model)(x, y)), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrap", "reason"),
     [
@@ -261,6 +287,7 @@ def test_auto_steps_down_and_says_so_once(wrap, reason):
     assert float(x) == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_branches_compile_and_outlive_the_trace_that_made_them():
     for jit_compile in (True, False):
         x = tf.Variable(5.0, dtype="float64")
@@ -276,6 +303,7 @@ def test_branches_compile_and_outlive_the_trace_that_made_them():
         gc.collect()
 
 
+@pytest.mark.slow
 def test_a_recurrent_model_compiles():
     model = keras.Sequential([keras.Input((3, 1)), keras.layers.SimpleRNN(1)])
     x, y = small_data()
@@ -284,6 +312,7 @@ def test_a_recurrent_model_compiles():
     assert result.loss == pytest.approx(float(loss(*args)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tf_optim_extras._checks.UsageWarning")
 @pytest.mark.parametrize("eager", [False, True])
 def test_the_users_exception_is_raised_and_leaves_an_accepted_point(eager):
@@ -337,6 +366,7 @@ def constrained():
         ({"variables": []}, ValueError, "no trainable variables"),
         ({"variables": lambda: keras.layers.Dense(1)}, ValueError, "not built"),
         ({"variables": lambda: tf.Variable(1)}, TypeError, "floating-point"),
+        ({"variables": lambda: tf.Variable(1j)}, TypeError, "imaginary parts"),
         ({"variables": constrained}, ValueError, "constraint"),
         ({"optimizer": "lbfgs"}, TypeError, "optimizer object"),
         ({"optimizer": lambda: toe.BFGS(max_matrix_bytes=15)}, ValueError, "L-BFGS"),

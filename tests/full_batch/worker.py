@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import tf_optim_extras as toe
 from tests.helpers import flat_weights, small_data, small_model
-from tf_optim_extras.full_batch import driver
+from tf_optim_extras.full_batch.runners import driver
 
 
 def runs(strategy):

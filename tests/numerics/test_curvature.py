@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import in_mode
-from tf_optim_extras.numerics import dense
-from tf_optim_extras.numerics.curvature import Pair
-from tf_optim_extras.numerics.limited_memory import LimitedMemory
+from tf_optim_extras.numerics.quasi_newton import dense
+from tf_optim_extras.numerics.quasi_newton.curvature import Pair
+from tf_optim_extras.numerics.quasi_newton.limited_memory import LimitedMemory
 
 
 def bfgs_update(h, s, y):
@@ -41,8 +41,9 @@ def walk(model, mode, steps, reset_at=(), skip_at=()):
     def gradient(x):
         return hessian @ x + 0.1 * np.tanh(x)
 
-    advance = in_mode(model.advance, mode)
+    advance, update = in_mode(model.advance, mode), in_mode(model.update, mode)
     state = tf.nest.map_structure(lambda s: tf.zeros(s.shape, s.dtype), model.specs())
+    apart = state  # This one is updated without choosing a direction.
     x, pairs, direction = rng.normal(size=model.size), [], None
     for k in range(steps):
         if k == 0 or k in reset_at:
@@ -59,8 +60,10 @@ def walk(model, mode, steps, reset_at=(), skip_at=()):
         )
         if k not in skip_at:
             pairs.append((s, y))
+        apart = update(apart, pair)
         state, direction = advance(state, pair, tf.constant(gradient(x)))
         direction = direction.numpy()
+        assert_close(-model.product(apart, tf.constant(gradient(x))), direction, 1e-8)
         yield state, pairs, gradient(x), direction
 
 
@@ -68,6 +71,7 @@ def assert_close(actual, expected, tolerance=1e-9):
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "slots"), [(12, 4), (3, 7), (1, 1)])
 def test_compact_direction_equals_the_dense_one(mode, size, slots):
     model = LimitedMemory(size, tf.float64, slots)
@@ -79,6 +83,7 @@ def test_compact_direction_equals_the_dense_one(mode, size, slots):
         assert_close(direction, -h @ g)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [dense.bfgs, dense.scaled_bfgs, dense.scaled_broyden])
 @pytest.mark.parametrize(
     ("size", "mode"), [(1, "eager"), (6, "eager"), (130, "graph"), (130, "xla")]

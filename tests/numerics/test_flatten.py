@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tests.helpers import in_mode
-from tf_optim_extras.full_batch.variables import collect
-from tf_optim_extras.numerics.flatten import Layout, epsilon
+from tf_optim_extras.full_batch.objectives.variables import collect
+from tf_optim_extras.numerics.flatten import epsilon
+from tf_optim_extras.tfp.stitching import layout_of as Layout
 
 
 @pytest.fixture(params=[False, True], ids=["concat", "stitch"])

@@ -6,8 +6,8 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tf_optim_extras.numerics import line_search
-from tf_optim_extras.numerics.line_search import FALLBACK, ORIGIN, WOLFE
+from tf_optim_extras.numerics.quasi_newton import line_search
+from tf_optim_extras.numerics.quasi_newton.line_search import FALLBACK, ORIGIN, WOLFE
 from tf_optim_extras.numerics.tensors import scalar
 
 advance = tf.function(line_search.advance, autograph=False)

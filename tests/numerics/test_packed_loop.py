@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from tests.gpu_kernels import assert_runs_on_a_gpu
@@ -31,6 +32,7 @@ def start(trips):
     return tf.nest.map_structure(lambda value: tf.constant(np.asarray(value)), values)
 
 
+@pytest.mark.slow
 def test_every_value_keeps_its_dtype_and_bits(mode):
     for trips in (0, 1, 5):
         left, vector, kept = in_mode(double, mode)(*start(trips))

@@ -41,3 +41,30 @@ class Probe:
 
 def state(optimizer):
     return [np.array(variable.numpy()) for variable in optimizer.variables]
+
+
+GRADIENTS = np.random.default_rng(0).normal(size=(8, 3))
+
+
+def descend(optimizer, gradients, mode="eager"):
+    """Return the weights, from ones, after a step with each gradient."""
+    weights = keras.Variable(np.ones(3), dtype=keras.config.floatx())
+    optimizer.build([weights])
+    step = in_mode(
+        lambda g: optimizer.apply([optimizer.scale_loss(g)], [weights]), mode
+    )
+    for gradient in gradients:
+        step(tf.constant(gradient, weights.dtype))
+    return weights.numpy()
+
+
+def by_hand(optimizer, gradients, rate, momentum=None):
+    """`descend` with a stock optimizer, whose attributes are set before each step."""
+    weights = keras.Variable(np.ones(3), dtype=keras.config.floatx())
+    name = "momentum" if hasattr(optimizer, "momentum") else "beta_1"
+    for t, gradient in enumerate(gradients):
+        optimizer.learning_rate = float(rate(t))
+        if momentum is not None:
+            setattr(optimizer, name, float(momentum(t)))
+        optimizer.apply([tf.constant(gradient, weights.dtype)], [weights])
+    return weights.numpy()

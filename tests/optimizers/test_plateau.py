@@ -12,6 +12,7 @@ from tests.helpers import small_model
 from tests.optimizers.scheduling import Probe, ramp
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.integers(0, 6).map(lambda i: 0.1 * i), min_size=8, max_size=25),
     st.fixed_dictionaries(
@@ -89,3 +90,14 @@ def test_bad_warmup():
         toe.WarmupReduceOnPlateau(0.1, 5, schedule=ramp())
     with pytest.raises(ValueError, match="warmup_steps=-5"):
         toe.WarmupReduceOnPlateau(0.1, -5)
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1e6])
+@pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
+def test_a_relative_threshold_suits_any_scale(scale, mode, sign):
+    rule = toe.ReduceOnPlateau(0.5, 1, 0.1, mode, threshold_mode="rel")
+    optimizer, rates = Probe(rule, rate=1.0).optimizer, []
+    for metric in [1, 0.89, 0.81, 0.8, 0.73]:
+        optimizer.update(sign * scale * metric)
+        rates.append(optimizer.get_lr())
+    assert rates == [1, 1, 0.5, 0.5, 0.25]

@@ -45,6 +45,7 @@ def assert_follows_the_driver(model, method):
     np.testing.assert_allclose(flat_weights(model), flat_weights(reference), atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "mode", "steps_per_execution"),
     [
@@ -63,6 +64,7 @@ def test_fit_accepts_the_same_points_as_the_driver(method, mode, steps_per_execu
     assert_follows_the_driver(model, method)
 
 
+@pytest.mark.slow
 def test_a_custom_loop_with_variables_in_any_order(mode):
     model, optimizer, (x, y) = compiled(toe.LBFGS()), toe.LBFGS(), small_data()
     optimizer.build(model.trainable_variables)
@@ -81,6 +83,7 @@ def test_a_custom_loop_with_variables_in_any_order(mode):
     assert_follows_the_driver(model, toe.LBFGS)
 
 
+@pytest.mark.slow
 def test_fit_under_a_mirrored_strategy(strategy):
     with strategy.scope():
         model = compiled(toe.LBFGS())
@@ -99,6 +102,7 @@ def least_squares(x, y):
     return np.linalg.lstsq(np.c_[x, np.ones(len(x))], y[:, 0])[0]
 
 
+@pytest.mark.slow
 def test_each_fit_starts_from_the_truth_and_convergence_is_final():
     model = compiled(toe.LBFGS(), model=linear())
     fit(model, 4)
@@ -114,6 +118,7 @@ def test_each_fit_starts_from_the_truth_and_convergence_is_final():
     np.testing.assert_allclose(flat_weights(model), converged, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_short_fits_add_up_to_a_long_one():
     whole, parts = compiled(toe.SSBroyden()), compiled(toe.SSBroyden())
     fit(whole, 2 + 15)
@@ -124,6 +129,7 @@ def test_short_fits_add_up_to_a_long_one():
         fit(parts, 2)
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_is_followed_by_one_on_other_data():
     model = compiled(toe.LBFGS(), model=linear())
     crash = keras.callbacks.LambdaCallback(
@@ -136,6 +142,7 @@ def test_an_interrupted_fit_is_followed_by_one_on_other_data():
     np.testing.assert_allclose(flat_weights(model), least_squares(x, y + 5), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_mini_batches_are_refused_and_a_proper_fit_then_works(mode):
     model, (x, y) = compiled(toe.LBFGS(), mode), small_data(64)
     before, epochs = flat_weights(model), []
@@ -157,6 +164,7 @@ def test_dropout_and_batches_of_equal_loss_are_refused():
         compiled(toe.LBFGS(), "eager", linear("zeros")).fit(x, np.sign(y), verbose=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0, 1e-4, 1])
 def test_a_reshuffled_float32_batch_is_fine_even_at_the_minimum(noise):
     keras.config.set_floatx("float32")
@@ -172,6 +180,7 @@ def test_a_reshuffled_float32_batch_is_fine_even_at_the_minimum(noise):
     np.testing.assert_allclose(flat_weights(model), least_squares(x, y), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_nan_in_the_data_is_reported_and_changes_nothing():
     model, (x, y) = compiled(toe.LBFGS(), "eager"), small_data()
     before, y[0] = flat_weights(model), np.nan
@@ -181,6 +190,7 @@ def test_nan_in_the_data_is_reported_and_changes_nothing():
     assert_follows_the_driver(model, toe.LBFGS)
 
 
+@pytest.mark.slow
 def test_reset_forgets_the_curvature():
     model, other = compiled(toe.LBFGS()), compiled(toe.LBFGS())
     toe.fit_full_batch(model, *small_data(), max_iterations=8)

@@ -57,6 +57,7 @@ class NumPyRamp(keras.optimizers.schedules.LearningRateSchedule):
         return tf.numpy_function(lambda step: step + 1.0, [step], tf.float64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schedule", "period"),
     [(toe.LinearWarmup(1e6 + 1, 1_000_000, 1.0), 1_000_000), (NumPyRamp(), 10_001)],
@@ -160,14 +161,15 @@ def test_update_does_nothing_without_a_value_or_an_active_rule():
         np.testing.assert_equal(state(probe.optimizer), before)
 
 
+ENDLESS = toe.InverseSqrtDecay(1.0, 3)
 FALLS_BELOW_ZERO = keras.optimizers.schedules.PolynomialDecay(1.0, 4, -1.0)
-ENDLESS_RULE = toe.ReduceOnPlateau(schedule=toe.LinearWarmup(ramp(), 3))
+ENDLESS_RULE = toe.ReduceOnPlateau(schedule=toe.LinearWarmup(ENDLESS, 3))
 
 
 @pytest.mark.parametrize(
     ("method", "arguments", "error", "message"),
     [
-        ("set_scheduler", (ramp(),), ValueError, "needs a `scheduler_period`"),
+        ("set_scheduler", (ENDLESS,), ValueError, "needs a `scheduler_period`"),
         ("set_scheduler", (ENDLESS_RULE,), ValueError, "needs a `scheduler_period`"),
         ("set_scheduler", (ramp(), -1), ValueError, "scheduler_period=-1"),
         ("set_scheduler", (ramp(), 1_000_001), ValueError, "at most 1,000,000 rates"),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tf_optim_extras as toe
 from tests.helpers import flat_weights, small_data, small_model
 from tf_optim_extras._checks import UsageWarning
 from tf_optim_extras.optimizers.resumable import FORMAT_VERSION, ResumableOptimizer
@@ -112,37 +113,85 @@ def test_misfit_leaves_a_built_optimizer_alone(saved):
     saved.optimizer.save_own_variables(store)
     optimizer = train(compiled(width=4), 1).optimizer
     before = state(optimizer)
-    with pytest.raises(ValueError, match=r"`sum_0`.*\(3, 5\).*\(3, 4\)"):
+    with pytest.warns(UsageWarning, match=r"`sum_0`.*\(3, 5\).*\(3, 4\)"):
         optimizer.load_own_variables(store)
     np.testing.assert_equal(state(optimizer), before)
 
 
-def test_misfit_at_build_fails_until_fitting_state_is_loaded(saved):
+def test_misfit_at_build_warns_once_and_starts_afresh(saved):
     model = compiled(pickle.loads(pickle.dumps(saved.optimizer)), width=4)
-    before = flat_weights(model)
-    for _ in range(2):
-        with pytest.raises(ValueError, match="Summing state does not fit"):
-            train(model)
-    np.testing.assert_equal(flat_weights(model), before)
-
-    other, store = train(compiled(width=4)), {}
-    other.optimizer.save_own_variables(store)
-    model.optimizer.load_own_variables(store)
-    model.set_weights(other.get_weights())
-    np.testing.assert_equal(flat_weights(train(model)), flat_weights(train(other)))
+    with pytest.warns(UsageWarning, match="Summing state does not fit"):
+        train(model, 1)
+    expected = flat_weights(train(compiled(width=4)))
+    np.testing.assert_equal(flat_weights(train(model, 1)), expected)
 
 
-def test_truncated_file(saved, path):
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(OSError, match="truncated"):
-        compiled().load_weights(path)
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["keras", "weights.h5"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        toe.LBFGS,
+        toe.IRpropPlus,
+        lambda: toe.ScheduledOptimizer(keras.optimizers.Adam()),
+    ],
+)
+def test_a_model_with_a_layer_frozen_since_training_loads(make, suffix, tmp_path):
+    model, path = train(compiled(make()), 4), tmp_path / f"model.{suffix}"
+    model.layers[0].trainable = False
+
+    def reloaded():
+        if suffix == "keras":
+            model.save(path)
+            return keras.models.load_model(path)
+        model.save_weights(path)
+        other = compiled(make())
+        other.layers[0].trainable = False
+        other.load_weights(path)
+        other.optimizer.build(other.trainable_variables)
+        return other
+
+    with pytest.warns(UsageWarning, match="does not fit"):
+        loaded = reloaded()
+    np.testing.assert_equal(flat_weights(loaded), flat_weights(model))
+    assert (flat_weights(train(loaded, 4)) != flat_weights(model)).any()
+
+
+@pytest.mark.parametrize("steps_before_loading", [0, 1])
+def test_held_state_survives_a_checkpoint(saved, path, steps_before_loading):
+    between, last = compiled(), train(compiled(), steps_before_loading)
+    between.load_weights(path)
+    written = tf.train.Checkpoint(model=between).write(path.parent / "run")
+    tf.train.Checkpoint(model=last).read(written)
+    np.testing.assert_equal(flat_weights(train(last)), flat_weights(train(saved)))
+
+
+def test_state_that_waits_in_a_checkpoint_is_not_dropped_in_silence(saved, path):
+    model, written = (
+        compiled(),
+        tf.train.Checkpoint(model=saved).write(path.parent / "a"),
+    )
+    tf.train.Checkpoint(model=model).read(written)
+    with pytest.warns(UsageWarning, match="will lack it"):
+        model.save_weights(path)
+    with pytest.warns(UsageWarning, match="will lack it"):
+        tf.train.Checkpoint(model=model).write(path.parent / "b")
+    model.optimizer.build(model.trainable_variables)
+    model.save_weights(path)
+    last = compiled()
+    last.load_weights(path)
+    np.testing.assert_equal(flat_weights(train(last)), flat_weights(train(saved)))
 
 
 @pytest.mark.parametrize("name", ["kind", "format_version", "built", "tag", "sum_3"])
 def test_missing_entry(saved, path, name):
     with h5py.File(path, "a") as file:
         del file[f"optimizer/vars/{name}"]
-    with pytest.raises(ValueError, match=f"`{name}`.* is absent"):
+    damaged = name in ("kind", "format_version", "built")
+    expect, kind = (
+        (pytest.raises, ValueError) if damaged else (pytest.warns, UsageWarning)
+    )
+    with expect(kind, match=f"`{name}`.* is absent"):
         train(compiled(), 1).load_weights(path)
 
 
@@ -157,6 +206,7 @@ class Other(Summing):
     _kind = "Other"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Other, keras.optimizers.Adam, None])
 def test_file_of_another_optimizer_warns_and_loads_the_weights(path, make):
     source = train(compiled(make())) if make else small_model(seed=3)
@@ -167,3 +217,12 @@ def test_file_of_another_optimizer_warns_and_loads_the_weights(path, make):
         model.load_weights(path)
     np.testing.assert_equal(flat_weights(model), flat_weights(source))
     np.testing.assert_equal(state(model.optimizer), before)
+
+
+def test_a_saved_model_can_hold_an_optimizer_with_newer_state(tmp_path):
+    holder = tf.Module()
+    holder.optimizer = train(compiled(toe.LBFGS())).optimizer
+    holder.scale = tf.Variable(3.0)
+    tf.saved_model.save(holder, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert loaded.scale.numpy() == 3

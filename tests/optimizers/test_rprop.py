@@ -140,6 +140,7 @@ def test_a_rate_from_a_function_keeps_float64_precision():
     assert variable.numpy() == 0.1
 
 
+@pytest.mark.slow
 def test_fit_follows_the_paper(kind, mode, float64):
     model, (x, y) = small_model(), small_data()
     model.compile(kind(**SIZES), "mse", **compile_options(mode))
@@ -147,6 +148,7 @@ def test_fit_follows_the_paper(kind, mode, float64):
     assert_close(flat_weights(model), follow(kind, small_model(), x, y, 40))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_replicas_sum_gradients_and_losses(kind, mode, strategy):
     grads, _ = random_steps((2, FUSE_FROM))
@@ -169,6 +171,7 @@ def test_replicas_sum_gradients_and_losses(kind, mode, strategy):
             assert_close(copy, expected)
 
 
+@pytest.mark.slow
 def test_mirrored_fit_follows_the_paper(kind, strategy, float64):
     x, y = small_data()
     with strategy.scope():
@@ -195,6 +198,7 @@ def test_works_inside_a_compiled_loop(kind):
     assert optimizer.iterations.numpy() == len(losses)
 
 
+@pytest.mark.slow
 def test_repeated_sparse_rows_are_summed_before_the_sign(kind, mode):
     rows, losses = random_steps((5, 3))
     indices = np.random.default_rng(3).integers(0, 4, (len(rows), 5))
@@ -215,6 +219,7 @@ def test_repeated_sparse_rows_are_summed_before_the_sign(kind, mode):
         assert_close(variable, reference.update(gradient, arguments[2]))
 
 
+@pytest.mark.slow
 def test_accumulation_and_a_loss_scale_act_on_the_whole_update(kind, mode):
     grads, losses = random_steps((40,), 30)
     variable = tf.Variable(np.zeros(40))
@@ -278,6 +283,7 @@ def test_half_precision_steps_regrow_from_the_minimum(kind, dtype):
     assert float(variable.numpy()) == pytest.approx(5e-7 * (1.2**70 - 1), rel=0.03)
 
 
+@pytest.mark.slow
 def test_mixed_precision(kind):
     keras.config.set_dtype_policy("mixed_float16")
     model, (x, y) = small_model(), small_data()
@@ -334,6 +340,7 @@ def test_a_mirrored_step_without_a_loss_changes_nothing(strategy):
     assert [copy.numpy() for copy in variable.value.values] == [before] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["keras", "weights", "checkpoint", "pickle"])
 def test_a_resumed_run_equals_an_unbroken_one(kind, route, tmp_path):
     def compiled(seed):
@@ -438,6 +445,7 @@ def test_bad_steps_are_refused_before_any_change(kind):
         ({}, [g, g], [a, a], "appears twice"),
         ({}, [g, tf.ones([])], [a, b], r"shape \(2,\)"),
         ({}, [g, tf.ones([])], [a, whole], "dtype int32"),
+        ({}, [tf.ones([])], [tf.Variable(1j)], "real and imaginary"),
         ({}, [None], [a], "No gradients"),
         ({"step_min": 1e-50}, [g], [a], "float32's range"),
     ]:

@@ -33,6 +33,7 @@ def fitted(optimizer, mode="graph", batch_size=8, callbacks=(), **options):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INNER)
 def test_plain_wrapper_equals_its_inner_optimizer(name, mode):
     wrapped = fitted(toe.ScheduledOptimizer(INNER[name](0.1)), mode)
@@ -41,6 +42,7 @@ def test_plain_wrapper_equals_its_inner_optimizer(name, mode):
     assert int(wrapped.optimizer.iterations) == int(plain.optimizer.iterations)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Adam, AdamW, toe.IRpropMinus])
 def test_equals_keras_with_the_same_schedule_and_clipping(make, float64):
     schedule = keras.optimizers.schedules.CosineDecay(0.1, 8)
@@ -83,6 +85,7 @@ def weights_during_fit(model, batches, action=lambda batch: None):
     return seen
 
 
+@pytest.mark.slow
 def test_swap_from_a_callback_in_the_middle_of_fit(mode):
     optimizer = toe.ScheduledOptimizer(SGD(), ramp())
     model = slope_model(optimizer, **compile_options(mode))
@@ -120,6 +123,7 @@ def test_automatic_loss_scaling_replaces_a_fixed_scale():
     assert weights_during_fit(model, 2) == [1, 3]
 
 
+@pytest.mark.slow
 def test_clips_by_the_true_norm_of_sparse_huge_and_mixed_gradients(mode):
     variables = [
         keras.Variable(np.zeros((3, 1), "float32")),
@@ -240,6 +244,7 @@ def test_two_replicas(strategy, mode, scaled):
     assert optimizer.skipped_steps == 1
 
 
+@pytest.mark.slow
 def test_fit_on_two_replicas_equals_one(strategy):
     def make():
         return toe.ScheduledOptimizer(SGD(momentum=0.5), ramp(), max_grad_norm=0.01)
@@ -269,7 +274,7 @@ def test_hot_path_has_gpu_kernels_and_no_python(dtype, accumulation):
     ("make", "arguments", "error", "message"),
     [
         (lambda: toe.IRpropPlus(), {}, ValueError, "IRpropPlus needs the loss"),
-        (lambda: "adam", {}, TypeError, "must be a Keras optimizer"),
+        (lambda: SGD, {}, TypeError, "must be a Keras optimizer"),
         (lambda: LossScaleOptimizer(SGD()), {}, ValueError, "Put it outside"),
         (
             lambda: SGD(loss_scale_factor=8.0),
@@ -314,8 +319,8 @@ def test_bad_steps_change_nothing():
         with pytest.raises(ValueError, match=message):
             optimizer.apply(grads, variables)
     np.testing.assert_equal(state(optimizer), before)
-    with pytest.raises(AttributeError):
-        optimizer.max_grad_norm = 2.0
+    with pytest.raises(ValueError, match="max_grad_norm=-2"):
+        optimizer.max_grad_norm = -2.0
     optimizer.inner_optimizer.learning_rate = ramp()
     with pytest.raises(ValueError, match="two schedules"):
         optimizer.apply([one])

@@ -1,5 +1,6 @@
 """A `ScheduledOptimizer` that is saved and restored equals an unbroken one."""
 
+import functools
 import pickle
 
 import keras
@@ -10,6 +11,7 @@ import tensorflow as tf
 import tf_optim_extras as toe
 from tests.helpers import flat_weights, small_data, small_model
 from tests.optimizers.scheduling import Probe, ramp, state
+from tf_optim_extras._checks import UsageWarning
 
 pytestmark = pytest.mark.filterwarnings("error:Skipping variable loading")
 
@@ -86,12 +88,14 @@ def test_the_points_are_what_their_names_say():
     np.testing.assert_allclose(rates, [0.01, 0.055, 0.05, swapped], rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("point", POINTS.values(), ids=POINTS)
 @pytest.mark.parametrize("route", [*FILES, through_pickle, through_set_weights])
 def test_resume(route, point, tmp_path):
     assert_resumes(lambda seed: compiled(seed=seed), point, route, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", FILES)
 @pytest.mark.parametrize(
     "inner",
@@ -141,17 +145,23 @@ def test_loading_reaches_a_step_that_is_already_compiled(mode):
     assert target.rates(3) == [3, 4, 4]
 
 
-@pytest.mark.parametrize("route", [through_weights_file, through_checkpoint])
-def test_state_that_needs_a_missing_schedule_is_refused(route, tmp_path):
+@pytest.mark.parametrize(
+    ("route", "refusal"),
+    [
+        (through_weights_file, functools.partial(pytest.warns, UsageWarning)),
+        (through_checkpoint, functools.partial(pytest.raises, ValueError)),
+    ],
+)
+def test_state_that_needs_a_missing_schedule_is_refused(route, refusal, tmp_path):
     fresh = small_model()
     fresh.compile(toe.ScheduledOptimizer(keras.optimizers.Adam()), "mse")
-    with pytest.raises(ValueError, match="Construct it with the same `scheduler`"):
+    with refusal(match="Construct it with the same `scheduler`"):
         train(route(train(compiled(), 0, 1), fresh, tmp_path), 1, 2)
 
 
-def test_state_of_another_inner_optimizer_is_refused(tmp_path):
+def test_state_of_another_inner_optimizer_is_left_out(tmp_path):
     model, fresh = train(compiled(), 0, 1), compiled(keras.optimizers.SGD)
-    with pytest.raises(ValueError, match="state does not fit"):
+    with pytest.warns(UsageWarning, match="state does not fit"):
         train(through_weights_file(model, fresh, tmp_path), 1, 2)
 
 

@@ -1,4 +1,7 @@
+import copy
 import functools
+import json
+import pickle
 
 import keras
 import numpy as np
@@ -189,3 +192,38 @@ def test_bad_arguments(arguments, error, text):
     good = {"initial_learning_rate": 0.1, "maximal_learning_rate": 1, "step_size": 4}
     with pytest.raises(error, match=text):
         toe.CyclicalLearningRate(**good | arguments)
+
+
+def through_config(schedule):
+    return type(schedule).from_config(copy.deepcopy(schedule.get_config()))
+
+
+def through_keras(schedule):
+    schedules = keras.optimizers.schedules
+    return schedules.deserialize(schedules.serialize(schedule))
+
+
+@pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
+@pytest.mark.parametrize("route", [through_config, through_keras, copy.deepcopy])
+def test_a_plain_scale_fn_survives_within_a_process(route):
+    def eighth(z):
+        return z / 8
+
+    for scale_fn in (eighth, lambda z: z / 8):
+        schedule = toe.CyclicalLearningRate(0.0, 1.0, 2, scale_fn)
+        assert route(schedule)(6) == route(toe.LinearWarmup(schedule, 1))(7) == 0.25
+
+
+def test_an_unsaveable_scale_fn_survives_a_config():
+    schedule = toe.CyclicalLearningRate(0.0, 1.0, 2, lambda z: tf.square(z) / 16)
+    assert through_config(toe.ScheduledOptimizer("sgd", schedule)).scheduler(6) == 0.25
+
+
+def test_a_written_config_does_not_bring_the_function():
+    def eighth(z):
+        return z / 8
+
+    config = toe.CyclicalLearningRate(0.0, 1.0, 2, eighth).get_config()
+    for read in (json.loads(json.dumps(config)), pickle.loads(pickle.dumps(config))):
+        with pytest.raises((TypeError, ValueError), match="eighth"):
+            toe.CyclicalLearningRate.from_config(read)

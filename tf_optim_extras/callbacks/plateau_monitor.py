@@ -1,17 +1,21 @@
 """The callback that feeds epoch metrics to a plateau rule."""
 
-import inspect
 from typing import Any
 
 import keras
 
-from tf_optim_extras import _checks
-from tf_optim_extras.optimizers.scheduled import ScheduledOptimizer
+from tf_optim_extras import _checks, _internals
+from tf_optim_extras.callbacks.base import OptimizerCallback
+from tf_optim_extras.optimizers.scheduled.optimizer import (
+    ScheduledOptimizer,
+    rate_control_of,
+)
+from tf_optim_extras.optimizers.scheduled.plateau import Plateau
 
 _SAVERS = (keras.callbacks.BackupAndRestore, keras.callbacks.ModelCheckpoint)
 
 
-class PlateauMonitor(keras.callbacks.Callback):
+class PlateauMonitor(OptimizerCallback):
     """Calls `ScheduledOptimizer.update` with a metric after each epoch.
 
     The callback keeps no state: the plateau rule's is in the optimizer, and
@@ -21,6 +25,8 @@ class PlateauMonitor(keras.callbacks.Callback):
     Args:
         monitor: the metric's name in the epoch logs. If it is not a validation
             metric, list this callback before those that save the model.
+        verbose: 1 prints a line for each cut.
+        optimizer: the `ScheduledOptimizer` to act on. By default the model's.
 
     Example:
 
@@ -33,22 +39,36 @@ class PlateauMonitor(keras.callbacks.Callback):
     [0.5, 0.5, 0.25, 0.125]
     """
 
-    def __init__(self, monitor: str = "val_loss") -> None:
-        super().__init__()
+    # Class attributes, because older pickles lack them.
+    verbose = 0
+    _epoch = 0
+    _met_rule: bool | None = None
+
+    def __init__(
+        self, monitor: str = "val_loss", *, verbose: int = 0, optimizer: Any = None
+    ) -> None:
+        super().__init__(optimizer)
+        if optimizer is not None:
+            ScheduledOptimizer.of(optimizer)
         if not isinstance(monitor, str):
             raise TypeError(
                 "`monitor` must be the name of a metric, such as 'val_loss'. "
                 f"Received: monitor={monitor!r}"
             )
         self.monitor = monitor
+        self.verbose = _checks.integer(
+            "verbose", int(verbose) if isinstance(verbose, bool) else verbose
+        )
         self._in_epoch = False
         self._rate_before_update: float | None = None
         self._validates_sometimes = False
         self._earlier_saver: str | None = None
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        ScheduledOptimizer.of(self.model)
-        fit = _fit_arguments(self.model)
+        ScheduledOptimizer.of(self._target())
+        self._watch_anew()
+        self._met_rule = None
+        fit = _internals.running_fit(self.model)
         validates = fit.get("validation_data") is not None
         self._validates_sometimes = validates and fit.get("validation_freq", 1) != 1
         self._earlier_saver = None
@@ -60,10 +80,28 @@ class PlateauMonitor(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self._in_epoch, self._rate_before_update = True, None
+        self._epoch = epoch
+        self._watch()
+        self._look_for_rule()
+
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        # Not sooner, since another callback may set a rule at any time.
+        if self._met_rule is False:
+            _checks.warn(
+                "PlateauMonitor had no effect, because the ScheduledOptimizer had no "
+                "plateau rule during this `fit`. Give it `ReduceOnPlateau()` as its "
+                "scheduler. To only log the rate, use `OptimizerLogger`."
+            )
+
+    def _look_for_rule(self) -> Plateau | None:
+        rates = rate_control_of(ScheduledOptimizer.of(self._target()))
+        rule = None if rates is None else rates.active_plateau()
+        self._met_rule = self._met_rule or rule is not None
+        return rule
 
     def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
         # An interrupted `fit` leaves the flag set for a later `evaluate`.
-        self._in_epoch = self._in_epoch and bool(_fit_arguments(self.model))
+        self._in_epoch = self._in_epoch and bool(_internals.running_fit(self.model))
 
     def on_test_end(self, logs: dict[str, Any] | None = None) -> None:
         # Acting before any callback's `on_epoch_end` puts this epoch's decision
@@ -76,6 +114,7 @@ class PlateauMonitor(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         logs = {} if logs is None else logs
         self._in_epoch = False
+        self._warn_if_idle()
         if self._rate_before_update is None:
             self._update(self._metric(logs))
         logs["learning_rate"], self._rate_before_update = self._rate_before_update, None
@@ -103,11 +142,21 @@ class PlateauMonitor(keras.callbacks.Callback):
         return logs[self.monitor]
 
     def _update(self, metric: Any) -> None:
-        optimizer = ScheduledOptimizer.of(self.model)
+        optimizer = ScheduledOptimizer.of(self._target())
         self._rate_before_update = optimizer.get_lr()
-        if metric is not None:
-            mode = self._mode_of_metric() if optimizer._follows_metric() else "min"
-            optimizer.update(metric, auto_mode=mode)
+        rule, rates = self._look_for_rule(), rate_control_of(optimizer)
+        if metric is None:
+            return
+        cuts = rates and rates.check().cuts
+        mode = self._mode_of_metric() if rule and not rule.mode else "min"
+        optimizer.update(metric, auto_mode=mode)
+        # At a trough of a schedule, a cut may leave the present rate as it is.
+        after = optimizer.get_lr(), rates and rates.check().cuts
+        if self.verbose and after != (self._rate_before_update, cuts):
+            print(
+                f"\nEpoch {self._epoch + 1}: {self.monitor} has stopped improving, so "
+                f"the learning rate is cut. It is now {after[0]:.6g}."
+            )
 
     def _mode_of_metric(self) -> str:
         """Ask Keras: show one of its callbacks two values, and see which it keeps."""
@@ -123,19 +172,3 @@ class PlateauMonitor(keras.callbacks.Callback):
                 "Give the plateau rule `mode='min'` or `mode='max'`."
             ) from error
         return "max" if probe.best else "min"
-
-
-def _fit_arguments(model: keras.Model) -> dict[str, Any]:
-    """Return what the running `model.fit` was given, or nothing outside one.
-
-    Keras tells a callback neither which others there are nor how often it
-    validates, so this reads the caller's frame.
-    """
-    names = ("callbacks", "validation_data", "validation_freq")
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "fit":
-            scope = frame.f_locals
-            if scope.get("self") is model and "validation_freq" in scope:
-                return {name: scope.get(name) for name in names}
-    return {}

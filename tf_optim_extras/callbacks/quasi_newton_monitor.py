@@ -6,8 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_optim_extras.numerics import engine, stepwise
-from tf_optim_extras.optimizers.quasi_newton import QuasiNewton
+from tf_optim_extras import _checks
+from tf_optim_extras.numerics.quasi_newton import stepwise
+from tf_optim_extras.numerics.quasi_newton.state import RUNNING
+from tf_optim_extras.optimizers.quasi_newton.base import QuasiNewton, run_of
 
 
 class QuasiNewtonMonitor(keras.callbacks.Callback):
@@ -33,6 +35,10 @@ class QuasiNewtonMonitor(keras.callbacks.Callback):
         super().__init__()
         self._moves: dict[Callable[[], None], Any] = {}
 
+    def set_model(self, model: keras.Model) -> None:
+        _checks.not_legacy("model", model)
+        super().set_model(model)
+
     def on_train_begin(self, logs: Any = None) -> None:
         optimizer = self.model.optimizer
         if not isinstance(optimizer, QuasiNewton):
@@ -42,7 +48,7 @@ class QuasiNewtonMonitor(keras.callbacks.Callback):
                 "the callback, or compile with one of those."
             )
         if optimizer.built:
-            optimizer._run.suspend()
+            run_of(optimizer).suspend()
 
     def _traced(self, move: Callable[[], None]) -> Callable[[], None]:
         if move not in self._moves:
@@ -52,17 +58,16 @@ class QuasiNewtonMonitor(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self.model.optimizer.built:
-            self._traced(self.model.optimizer._run.show_trial)()
+            self._traced(run_of(self.model.optimizer).show_trial)()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        optimizer = self.model.optimizer
-        self._traced(optimizer._run.show_accepted)()
-        optimizer._raise_pending()
-        run = optimizer._run
+        run = run_of(self.model.optimizer)
+        self._traced(run.show_accepted)()
+        run.raise_pending()
         confirmed = run.phase.numpy() >= stepwise.FIRST_TRIAL
-        if confirmed and run.state.status.numpy() != engine.RUNNING:
+        if confirmed and run.state.status.numpy() != RUNNING:
             self.model.stop_training = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if logs and "loss" in logs:
-            logs["loss"] = float(self.model.optimizer._run.state.value.numpy())
+            logs["loss"] = float(run_of(self.model.optimizer).state.value.numpy())

@@ -8,44 +8,51 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks
-from tf_optim_extras.optimizers.scheduled import ScheduledOptimizer
-
-
-def layers_of(optimizer: Any) -> list[Any]:
-    """Return `optimizer` and those that it wraps, from the outside in."""
-    found = [optimizer]
-    while (inner := getattr(found[-1], "inner_optimizer", None)) is not None:
-        found.append(inner)
-    return found
+from tf_optim_extras.optimizers.scheduled.optimizer import (
+    ScheduledOptimizer,
+    rate_control_of,
+)
+from tf_optim_extras.optimizers.wrapping import chain
 
 
 def require_rate(optimizer: Any, user: str) -> None:
     """Refuse anything but a Keras 3 optimizer that has one learning rate."""
     _checks.not_legacy("optimizer", optimizer)
+    _checks.tensorflow_backend(user)
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(
             f"{user} needs a `keras.optimizers.Optimizer`. Compile the model with "
             f"one, such as `SGD` or `Adam`. Received: optimizer={optimizer!r}"
         )
-    for layer in layers_of(optimizer):
+    for layer in chain(optimizer):
         name = type(layer).__name__
         if not getattr(layer, "uses_learning_rate", True):
             raise ValueError(
-                f"{user} sets the learning rate, but {name} has none: its line search "
-                "chooses each step. Use an optimizer such as `SGD` or `Adam`."
+                f"{user} needs a learning rate, but {name} has none: it "
+                "chooses each step itself. Use an optimizer such as `SGD` or `Adam`."
             )
         if hasattr(layer, "optimizers"):
             raise ValueError(
-                f"{user} sets one learning rate, but {name} has one for each of its "
+                f"{user} needs one learning rate, but {name} has one for each of its "
                 "optimizers. Use a single optimizer."
             )
 
 
+def signs_of_life(optimizer: Any) -> list[Any]:
+    """Return values of which every step changes one, even a step that is skipped."""
+    layers = chain(optimizer)
+    signs = [layers[-1].variables[0].numpy()]
+    for layer in layers:
+        if isinstance(layer, ScheduledOptimizer):
+            signs.append(layer.skipped_steps)
+        if isinstance(layer, keras.optimizers.LossScaleOptimizer) and layer.built:
+            signs.append(layer.dynamic_scale.numpy())
+    return signs
+
+
 def _runs_scheduler(optimizer: Any) -> bool:
-    if not isinstance(optimizer, ScheduledOptimizer) or optimizer._rates is None:
-        return False
-    plan = optimizer._rates.check()
-    return plan.position < plan.end or optimizer._rates.active_plateau() is not None
+    rates = rate_control_of(optimizer)
+    return rates is not None and rates.progress() is not None
 
 
 class HostScalar:
@@ -82,7 +89,7 @@ class HostRate:
     def __init__(self, optimizer: Any, user: str) -> None:
         require_rate(optimizer, user)
         self.optimizer, self._user = optimizer, user
-        self._layers = layers_of(optimizer)
+        self._layers = chain(optimizer)
         self.check()
         self._rate = HostScalar(optimizer.learning_rate)
         self.largest = float(np.finfo(self._rate.dtype).max)

@@ -7,12 +7,13 @@ from typing import Any
 import keras
 
 from tf_optim_extras import _checks
+from tf_optim_extras.callbacks.base import OptimizerCallback
 from tf_optim_extras.callbacks.rate_access import HostRate
 
 _NAME = "`StepLearningRateScheduler`"
 
 
-class StepLearningRateScheduler(keras.callbacks.Callback):
+class StepLearningRateScheduler(OptimizerCallback):
     """Sets the learning rate after each update, from a plain Python function.
 
     After update k it calls `learning_rate_function(lr, k)` once, and the result
@@ -29,6 +30,7 @@ class StepLearningRateScheduler(keras.callbacks.Callback):
         learning_rate_function: Takes a Python float and int, and returns the
             next rate: a finite number, 0 or more.
         verbose: 1 prints a line for each change.
+        optimizer: The optimizer to act on in `fit`. By default `model.optimizer`.
 
     Attributes:
         history: `(step, rate)` for each change that the function made.
@@ -46,9 +48,13 @@ class StepLearningRateScheduler(keras.callbacks.Callback):
     """
 
     def __init__(
-        self, learning_rate_function: Callable[[float, int], float], verbose: int = 0
+        self,
+        learning_rate_function: Callable[[float, int], float],
+        verbose: int = 0,
+        *,
+        optimizer: Any = None,
     ) -> None:
-        super().__init__()
+        super().__init__(optimizer)
         if isinstance(
             learning_rate_function, keras.optimizers.schedules.LearningRateSchedule
         ):
@@ -96,31 +102,34 @@ class StepLearningRateScheduler(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Refuse an optimizer whose rate cannot be set."""
-        self._attach(self.model.optimizer).check()
+        self._attach(self._target()).check()
         self._new_epoch = True
+        self._watch_anew()
         if self.model.steps_per_execution > 1:
             self._warn_of_delay()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         """Expect that other callbacks may have loaded a saved state."""
         self._new_epoch = True
+        self._watch()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         """Note the count once the other callbacks have begun the epoch."""
         if self._new_epoch:
-            control = self._attach(self.model.optimizer)
+            control = self._attach(self._target())
             control.check()
             self._seen, self._new_epoch = control.count(), False
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Call the function for each new update."""
-        control = self._control or self._attach(self.model.optimizer)
+        control = self._control or self._attach(self._target())
         self._advance(control, control.count())
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         """Log the rate of the next update."""
+        self._warn_if_idle()
         if logs is not None:
-            logs["learning_rate"] = self._attach(self.model.optimizer).get()
+            logs["learning_rate"] = self._attach(self._target()).get()
 
     def _attach(self, optimizer: Any) -> HostRate:
         if self._control is None or self._control.optimizer is not optimizer:

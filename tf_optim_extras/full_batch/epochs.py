@@ -1,64 +1,41 @@
 """Presents a full-batch run to Keras callbacks as epochs, with validation."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tf_optim_extras import _internals
-from tf_optim_extras.full_batch.batched_objective import split
-from tf_optim_extras.full_batch.data import Data
-from tf_optim_extras.full_batch.driver import Reports
-from tf_optim_extras.full_batch.solve import Options
+from tf_optim_extras.data import Data
+from tf_optim_extras.full_batch import keras_callbacks
+from tf_optim_extras.full_batch.objectives.compiled_loss import per_batch
+from tf_optim_extras.full_batch.objectives.splitting import SplitLoss
+from tf_optim_extras.full_batch.runners.task import Options, Reports
+from tf_optim_extras.optimizers.resumable import ResumableOptimizer
 from tf_optim_extras.result import Result
 
 
-class Validation:
-    """The compiled loss and metrics on held-out data, whatever the batch size."""
+class Metrics:
+    """The compiled loss and metrics on some data. `split` makes the loss exact."""
 
-    def __init__(self, model: keras.Model, data: Data, batch_size: int) -> None:
+    def __init__(
+        self, model: keras.Model, data: Data, batch_size: int, split: SplitLoss | None
+    ) -> None:
         self._model, self._data, self._batch_size = model, data, batch_size
-        self._share = None
-        if batch_size < data.rows:
-            loss = split(model, data)
-            totals = loss.totals(data, batch_size)
-            self._share = self._traced(lambda batch: loss.share(batch, totals))
-        # Run eagerly, this builds the metrics and finds bad data before training.
-        model.test_step(tuple(data.cut(0, batch_size)))
-        self._test = self._traced(lambda batch: model.test_step(tuple(batch)))
-
-    def _traced(self, function: Callable[[Data], Any]) -> Callable[[Data], Any]:
-        """Trace `function` for each batch size, or run it eagerly if that fails."""
-        traces: dict[int, Any] = {}
-
-        def call(batch: Data) -> Any:
-            if batch.rows not in traces:
-                traces[batch.rows] = function
-                if not self._model.run_eagerly:
-                    # The function has run eagerly, so its own errors have shown.
-                    with contextlib.suppress(Exception):
-                        traced = tf.function(function, autograph=False)
-                        traces[batch.rows] = traced.get_concrete_function(batch)
-            return traces[batch.rows](batch)
-
-        return call
+        self._split = split
+        self._test = per_batch(model, lambda batch: model.test_step(tuple(batch)))
+        # This builds the metrics, and finds bad data before training.
+        self._test(data.cut(0, batch_size))
 
     def logs(self) -> dict[str, Any]:
-        """Return the metrics at the current weights, under their `val_` names."""
-        exact = {}
-        if self._share is not None:
-            shares = map(self._share, self._data.batches(self._batch_size))
-            exact["loss"] = sum(map(float, shares))
+        """Return the metrics at the current weights."""
+        exact = {} if self._split is None else {"loss": self._split.value()}
         self._model.reset_metrics()
         for batch in self._data.batches(self._batch_size):
             metrics = self._test(batch)
-        return {
-            f"val_{k}": np.asarray(v).tolist() for k, v in (metrics | exact).items()
-        }
+        return {k: np.asarray(v).tolist() for k, v in (metrics | exact).items()}
 
 
 class Epochs:
@@ -68,44 +45,76 @@ class Epochs:
         self,
         model: keras.Model,
         callbacks: Sequence[keras.callbacks.Callback],
-        validation: Validation | None,
+        training: Metrics | None,
+        validation: Metrics | None,
         options: Options,
     ) -> None:
-        self._model, self._validation, self._options = model, validation, options
-        self._callbacks = keras.callbacks.CallbackList(
-            list(callbacks),
-            add_history=True,
-            model=model,
-            epochs=-(-options.max_iterations // options.report_every),
-            steps=1,
-            verbose=0,
-        )
+        self._model, self._options, self._given = model, options, callbacks
+        self._training, self._validation = training, validation
+        self._watched = bool(callbacks or training or validation)
         self._epoch = self._reported = 0
         self._logs: dict[str, Any] = {}
         self._history: dict[str, list[Any]] = {}
 
     @property
-    def reports(self) -> Reports:
+    def reports(self) -> Reports | None:
         """The driver's hooks. As in `fit`, callbacks act only through variables."""
+        if not self._watched:
+            return None
         return Reports(
             self._options.report_every,
             self._end_epoch,
             recheck=False,
             start=self._start,
             prepare=self._begin_epoch,
-            finish=self._finish,
+            finish=lambda: self._callbacks.on_train_end(self._logs),
         )
 
     def complete(self, result: Result) -> Result:
-        """Add the validation metrics to the run's history."""
+        """Leave `model.history`, and add the validation metrics to the run's."""
+        if not self._watched:
+            # The loss is all there is to log, so the run did not stop for epochs.
+            self._start()
+            every, losses = self._options.report_every, result.history["loss"]
+            ends = [losses[i : i + every][-1] for i in range(0, len(losses), every)]
+            for epoch, loss in enumerate(ends or [result.loss] * result.success):
+                self._callbacks.on_epoch_end(epoch, {"loss": loss})
         return dataclasses.replace(result, history=result.history | self._history)
 
     def _start(self) -> int:
-        self._model.stop_training = False
-        _internals.take_restored_epoch(self._model)  # One that `fit` left behind.
+        model, options = self._model, self._options
+        if options.optimizer is keras_callbacks.own_optimizer(model):
+            self._build_loss_scaler()
+        first = keras_callbacks.backup_start(self._given, options.optimizer)
+        bar = any(isinstance(c, keras.callbacks.ProgbarLogger) for c in self._given)
+        self._callbacks = keras.callbacks.CallbackList(
+            list(self._given),
+            add_history=True,
+            model=model,
+            epochs=-(-options.max_iterations // options.report_every),
+            steps=1,
+            verbose=int(bar),
+        )
+        model.stop_training = False
+        _internals.take_restored_epoch(model)  # One that `fit` left behind.
         self._callbacks.on_train_begin()
-        self._epoch = _internals.take_restored_epoch(self._model)
-        return self._epoch * self._options.report_every
+        self._epoch = _internals.take_restored_epoch(model)
+        spent = self._epoch * options.report_every
+        if first is not None:
+            spent = max(int(options.optimizer.iterations.numpy()) - first, 0)
+            left = -(-max(options.max_iterations - spent, 0) // options.report_every)
+            params = self._callbacks.params | {"epochs": self._epoch + left}
+            self._callbacks.set_params(params)
+        return spent
+
+    def _build_loss_scaler(self) -> None:
+        """A file would otherwise lack the wrapper's variables, which loading makes."""
+        model = self._model
+        # Ours can be built twice, and Keras's cannot.
+        ours = isinstance(self._options.optimizer, ResumableOptimizer)
+        if ours and not model.optimizer.built:
+            with model.distribute_strategy.scope():
+                model.optimizer.build(model.trainable_variables)
 
     def _begin_epoch(self) -> None:
         self._callbacks.on_epoch_begin(self._epoch)
@@ -115,21 +124,18 @@ class Epochs:
         if result.iterations == self._reported and (self._logs or not result.success):
             return False  # No new point to show.
         self._reported = result.iterations
-        self._logs = {"loss": result.loss}
+        self._logs = self._training.logs() if self._training else {}
+        self._logs["loss"] = result.loss
         self._callbacks.on_train_batch_end(0, dict(self._logs))
         if self._validation is not None:
             self._callbacks.on_test_begin()
+            self._callbacks.on_test_batch_begin(0)
             metrics = self._validation.logs()
-            self._callbacks.on_test_end({k[4:]: v for k, v in metrics.items()})
-            self._logs |= metrics
+            self._callbacks.on_test_batch_end(0, dict(metrics))
+            self._callbacks.on_test_end(dict(metrics))
             for name, value in metrics.items():
-                self._history.setdefault(name, []).append(value)
+                self._logs[f"val_{name}"] = value
+                self._history.setdefault(f"val_{name}", []).append(value)
         self._callbacks.on_epoch_end(self._epoch, self._logs)
         self._epoch += 1
         return bool(self._model.stop_training)
-
-    def _finish(self) -> None:
-        optimizer = self._options.optimizer
-        if self._reported and isinstance(optimizer, keras.optimizers.Optimizer):
-            optimizer.finalize_variable_values(self._model.trainable_variables)
-        self._callbacks.on_train_end(self._logs)

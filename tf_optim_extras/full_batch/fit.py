@@ -1,37 +1,26 @@
 """The driver for a compiled Keras model."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_optim_extras import _checks, _internals
-from tf_optim_extras.callbacks.plateau_monitor import PlateauMonitor
-from tf_optim_extras.callbacks.step_scheduler import StepLearningRateScheduler
-from tf_optim_extras.full_batch import data as data_module
-from tf_optim_extras.full_batch.batched_objective import model_objective
-from tf_optim_extras.full_batch.epochs import Epochs, Validation
-from tf_optim_extras.full_batch.solve import check_options, solve
-from tf_optim_extras.full_batch.variables import collect
-from tf_optim_extras.optimizers.quasi_newton import QuasiNewton
-from tf_optim_extras.optimizers.rprop import Rprop
+from tf_optim_extras.constraints import box_of
+from tf_optim_extras.data import Data, hold_out, load, with_class_weight
+from tf_optim_extras.full_batch import keras_callbacks
+from tf_optim_extras.full_batch.epochs import Epochs, Metrics
+from tf_optim_extras.full_batch.objectives.batched import model_objective
+from tf_optim_extras.full_batch.objectives.splitting import SplitLoss
+from tf_optim_extras.full_batch.objectives.variables import collect
+from tf_optim_extras.full_batch.runners.registry import check_options, family_of, solve
+from tf_optim_extras.full_batch.runners.task import Task, Training, moved_into
+from tf_optim_extras.full_batch.training_mode import warn_of_inference_mode
+from tf_optim_extras.numerics.flatten import Layout
 from tf_optim_extras.result import Result
-
-_TRAINING_ONLY_LAYERS = (
-    keras.layers.AlphaDropout,
-    keras.layers.BatchNormalization,
-    keras.layers.Dropout,
-    keras.layers.GaussianDropout,
-    keras.layers.GaussianNoise,
-)
-_OPTIMIZER_CALLBACKS = (
-    keras.callbacks.BackupAndRestore,
-    keras.callbacks.LearningRateScheduler,
-    keras.callbacks.ReduceLROnPlateau,
-    PlateauMonitor,
-    StepLearningRateScheduler,
-)
 
 
 def fit_full_batch(
@@ -40,14 +29,18 @@ def fit_full_batch(
     y: Any = None,
     *,
     sample_weight: Any = None,
+    class_weight: Mapping[int, float] | None = None,
     optimizer: Any = None,
     max_iterations: int | None = None,
     batch_size: int | None = None,
     validation_data: Any = None,
+    validation_split: float = 0.0,
     callbacks: Sequence[keras.callbacks.Callback] = (),
     report_every: int = 10,
     jit_compile: bool | str = "auto",
     verbose: bool | str = "auto",
+    bounds: Sequence[tuple[Any, Any, Any]] | None = None,
+    target_loss: float | None = None,
 ) -> Result:
     """Minimise a compiled model's loss on all the data, in one compiled loop.
 
@@ -61,22 +54,29 @@ def fit_full_batch(
             memory once.
         y: the targets, unless `x` yields them.
         sample_weight: as for `model.fit`.
+        class_weight: as for `model.fit`. It does not apply to validation.
         optimizer: as for `minimize`. The default is the model's own if that is
             a quasi-Newton or Rprop optimizer, and otherwise `LBFGS()`.
             `model.save` holds the state of the model's own only.
         max_iterations: this call's budget. The default is 1,000, or a TFP
             solver's own.
         batch_size: how many rows to evaluate at a time. It only bounds memory:
-            the gradient is that of all rows. A loss that couples rows is refused.
+            the gradient is that of all rows. A loss that couples rows is refused,
+            at the latest when the run ends, and the weights are then put back.
         validation_data: `(x, y)`, `(x, y, sample_weight)` or a dataset, on which
             the compiled metrics are computed after each epoch.
-        callbacks: Keras callbacks. They see accepted points only.
+        validation_split: without `validation_data`, the fraction of the rows, at
+            their end, to use for it.
+        callbacks: Keras callbacks. They see accepted points only, with the loss
+            and the compiled metrics there.
         report_every: how many iterations make an epoch.
         jit_compile: as for `minimize`.
         verbose: as for `minimize`.
+        bounds: as for `minimize`.
+        target_loss: as for `minimize`.
 
     Returns:
-        A `Result` for this call.
+        A `Result` for this call. `model.history` has the epochs, as after `fit`.
 
     Example:
 
@@ -88,50 +88,107 @@ def fit_full_batch(
     """
     _checks.eager("`fit_full_batch`")
     _check_model(model)
-    if optimizer is None:
-        own = model.optimizer
-        if isinstance(own, keras.optimizers.LossScaleOptimizer):
-            own = own.inner_optimizer
-        optimizer = own if isinstance(own, QuasiNewton | Rprop) else None
+    if model.optimizer is not None and (
+        optimizer is None or optimizer is model.optimizer
+    ):
+        own = keras_callbacks.own_optimizer(model)
+        optimizer = own if family_of(own).full_batch else optimizer
     options = check_options(
-        optimizer, max_iterations, report_every, jit_compile, verbose
+        optimizer,
+        max_iterations,
+        report_every,
+        jit_compile,
+        verbose,
+        bounds=bounds,
+        target_loss=target_loss,
     )
-    callbacks = _check_callbacks(callbacks, model, options.optimizer)
+    callbacks = keras_callbacks.check(callbacks, model, options.optimizer)
     if batch_size is not None:
         batch_size = _checks.integer("batch_size", batch_size, at_least=1)
-    data = data_module.load(x, y, sample_weight, "x")
-    held_out = None
-    if validation_data is not None:
-        parts = validation_data
-        if isinstance(parts, tuple | list):
-            parts = keras.utils.unpack_x_y_sample_weight(tuple(parts))
-        else:
-            parts = parts, None, None
-        x_val, y_val, weights_val = parts
-        held_out = data_module.load(x_val, y_val, weights_val, "validation_data")
+    fraction = _checks.real("validation_split", validation_split, at_least=0, below=1)
+    data, held_out = load(x, y, sample_weight, "x"), _load_validation(validation_data)
+    if fraction and held_out is None:
+        data, held_out = hold_out(data, fraction)
+    if class_weight is not None:
+        data = with_class_weight(data, class_weight)
+    size = batch_size or data.rows
     if not all(layer.built for layer in _internals.all_layers(model)):
         with model.distribute_strategy.scope():
-            model(data.cut(0, 1).x, training=False)
+            model(data.cut(0, size).x, training=False)
     variables = collect(model, "model")
-    _warn_of_inference_mode(model)
+    warn_of_inference_mode(model, data.cut(0, size))
 
-    validation = None
-    if held_out is not None:
-        validation = Validation(model, held_out, batch_size or held_out.rows)
-    epochs = Epochs(model, callbacks, validation, options)
-    watched = callbacks or validation or getattr(options.optimizer, "use_ema", False)
+    alone = model.distribute_strategy.num_replicas_in_sync == 1
+    layout, split = Layout(variables), None
     try:
-        result = solve(
-            functools.partial(model_objective, model, data, batch_size or data.rows),
+        with _looking_from_inside(layout, bounds):
+            if not alone or size < data.rows:
+                split = SplitLoss(model, data, size, bounds=bounds)
+            # Nested targets get a loss metric each, once the loss has been computed.
+            logged = len(model.metrics) > 1 or tf.nest.is_nested(data.y)
+            metrics = Metrics(model, data, size, None) if logged else None
+            validation = _validation(model, held_out, batch_size, bounds)
+        epochs = Epochs(model, callbacks, metrics, validation, options)
+        task = Task(
             variables,
-            options,
-            epochs.reports if watched else None,
-            eager=model.run_eagerly and options.jit_compile is not True,
+            functools.partial(model_objective, model, data, split),
+            epochs.reports,
+            model.run_eagerly and options.jit_compile is not True,
+            Training(model, data, size),
+            _internals.all_layers(model),
         )
+        start = layout.read() if split else None
+        result = solve(task, options)
+        if split is not None:
+            _verify(split, layout, start)
     finally:
-        if model.distribute_strategy.num_replicas_in_sync == 1:
+        if alone:
             model.reset_metrics()  # They have added up trial points.
     return epochs.complete(result)
+
+
+@contextlib.contextmanager
+def _looking_from_inside(layout: Layout, bounds: Any) -> Iterator[None]:
+    """Keep the weights within their bounds for the time of some checks."""
+    box = box_of(layout, bounds)
+    start = layout.read() if box else None
+    with moved_into(box, layout):
+        yield
+        if box:
+            layout.write(start)  # The runner may yet refuse the call.
+
+
+def _load_validation(source: Any) -> Data | None:
+    if source is None:
+        return None
+    parts = source, None, None
+    if isinstance(source, tuple | list):
+        parts = keras.utils.unpack_x_y_sample_weight(tuple(source))
+    return load(*parts, "validation_data")
+
+
+def _validation(
+    model: keras.Model, data: Data | None, batch_size: int | None, bounds: Any
+) -> Metrics | None:
+    if data is None:
+        return None
+    if batch_size is None or batch_size >= data.rows:
+        return Metrics(model, data, data.rows, None)
+    split = SplitLoss(model, data, batch_size, "validation_data", bounds)
+    return Metrics(model, data, batch_size, split)
+
+
+def _verify(split: SplitLoss, layout: Layout, start: tf.Tensor) -> None:
+    """Undo a run that turns out to have minimised something else."""
+    try:
+        split.verify()
+    except ValueError as error:
+        with _checks.uninterrupted():
+            layout.write(start)
+        raise ValueError(
+            f"{error} This showed only at the trained weights, so the model has its "
+            "starting weights again."
+        ) from None
 
 
 def _check_model(model: Any) -> None:
@@ -150,39 +207,4 @@ def _check_model(model: Any) -> None:
         raise ValueError(
             "`model` overrides `train_step`, which `fit_full_batch` would bypass. Pass "
             "its loss to `tf_optim_extras.minimize`, or override `compute_loss`."
-        )
-
-
-def _check_callbacks(callbacks: Any, model: keras.Model, optimizer: Any) -> list[Any]:
-    callbacks = [callback for callback in keras.tree.flatten(callbacks) if callback]
-    for callback in callbacks:
-        if not isinstance(callback, keras.callbacks.Callback):
-            raise TypeError(
-                "`callbacks` must be Keras callbacks. For a plain function, use "
-                "`keras.callbacks.LambdaCallback(on_epoch_end=...)`. "
-                f"Received: {callback!r}"
-            )
-        if (
-            isinstance(callback, _OPTIMIZER_CALLBACKS)
-            and optimizer is not model.optimizer
-        ):
-            raise ValueError(
-                f"{type(callback).__name__} acts on the model's own optimizer, but "
-                f"this run uses another {type(optimizer).__name__}. Compile the model "
-                "with the optimizer, and pass `optimizer=model.optimizer`."
-            )
-    return callbacks
-
-
-def _warn_of_inference_mode(model: keras.Model) -> None:
-    names = [
-        f"{layer.name} ({type(layer).__name__})"
-        for layer in _internals.all_layers(model)
-        if isinstance(layer, _TRAINING_ONLY_LAYERS)
-    ]
-    if names:
-        _checks.warn(
-            "`fit_full_batch` trains in inference mode: Dropout and noise are off, and "
-            "BatchNormalization keeps its moving statistics. This affects "
-            f"{', '.join(names)}."
         )

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from tf_optim_extras import _checks
-from tf_optim_extras.full_batch.arguments import as_tuple
-from tf_optim_extras.full_batch.driver import Reports
-from tf_optim_extras.full_batch.objective import Objective
-from tf_optim_extras.full_batch.solve import check_options, solve
-from tf_optim_extras.full_batch.variables import collect
+from tf_optim_extras.full_batch.objectives.arguments import as_tuple
+from tf_optim_extras.full_batch.objectives.objective import Objective
+from tf_optim_extras.full_batch.objectives.variables import collect, layers_in
+from tf_optim_extras.full_batch.runners.registry import check_options, solve
+from tf_optim_extras.full_batch.runners.task import Options, Reports, Task
 from tf_optim_extras.result import Result
 
 
@@ -25,6 +25,9 @@ def minimize(
     report_every: int = 100,
     jit_compile: bool | str = "auto",
     verbose: bool | str = "auto",
+    bounds: Sequence[tuple[Any, Any, Any]] | None = None,
+    target_loss: float | None = None,
+    fixed_loss: bool = False,
 ) -> Result:
     """Minimise a loss over any variables, in one compiled loop.
 
@@ -51,6 +54,12 @@ def minimize(
         jit_compile: "auto" tries XLA, then a graph, then eager execution, and
             warns once if it steps down. True demands XLA, and False skips it.
         verbose: show a progress bar. "auto" shows it in a terminal or notebook.
+        bounds: `(variable, low, high)` for each variable that has limits. A limit
+            is a number, an array that broadcasts, or None. The loss is never
+            evaluated outside them, and a start outside is moved in.
+        target_loss: stop at the first accepted point whose loss is at most this.
+        fixed_loss: promise that the loss changes only through `args` and
+            variables. A cached trace is then used without a check.
 
     Returns:
         A `Result` for this call.
@@ -67,9 +76,27 @@ def minimize(
     _checks.eager("`minimize`")
     _checks.function("loss_fn", loss_fn, "loss_fn(*args)")
     options = check_options(
-        optimizer, max_iterations, report_every, jit_compile, verbose
+        optimizer,
+        max_iterations,
+        report_every,
+        jit_compile,
+        verbose,
+        bounds=bounds,
+        target_loss=target_loss,
+        fixed_loss=fixed_loss,
     )
     arguments = as_tuple(args)
+    task = Task(
+        collect(variables, "variables"),
+        lambda layout: Objective(loss_fn, layout, arguments),
+        function_reports(callbacks, options),
+        layers=layers_in(variables),
+    )
+    return solve(task, options)
+
+
+def function_reports(callbacks: Any, options: Options) -> Reports | None:
+    """Check `callbacks`, and return the reports that call them."""
     functions = list(callbacks or ()) if not callable(callbacks) else [callbacks]
     for function in functions:
         _checks.function("callbacks", function, "fn(result_so_far)")
@@ -78,9 +105,4 @@ def minimize(
         answers = [function(result) for function in functions]
         return any(answer is True or answer is np.True_ for answer in answers)
 
-    return solve(
-        lambda found, stitch: Objective(loss_fn, found, arguments, stitch=stitch),
-        collect(variables, "variables"),
-        options,
-        Reports(options.report_every, report) if functions else None,
-    )
+    return Reports(options.report_every, report) if functions else None

@@ -15,7 +15,8 @@ def backing(variable: Any) -> tf.Variable:
 
 def dense(gradient: Any) -> tf.Tensor:
     """Return a gradient as a tensor. Repeated sparse indices are summed."""
-    return tf.convert_to_tensor(gradient)
+    is_dense = isinstance(gradient, tf.Tensor)
+    return gradient if is_dense else tf.convert_to_tensor(gradient)
 
 
 class Layout:
@@ -25,33 +26,32 @@ class Layout:
 
     Args:
         variables: distinct floating-point Keras or TF variables.
-        stitch: join with `tf.dynamic_stitch`, and not with `tf.concat`. Both
-            give the same vector, but XLA's time to compile a stitch grows with
-            the number of elements.
     """
 
-    def __init__(self, variables: Sequence[Any], stitch: bool = False) -> None:
+    def __init__(self, variables: Sequence[Any]) -> None:
+        #: The variables as given. `variables` has the `tf.Variable` behind each.
+        self.given = list(variables)
         self.variables = [backing(variable) for variable in variables]
         self.sizes = [math.prod(variable.shape) for variable in self.variables]
         self.size = sum(self.sizes)
+        self._flat_shapes = [tf.TensorShape([size]) for size in self.sizes]
         dtypes = {variable.dtype for variable in self.variables}
         self.dtype = tf.float64 if tf.float64 in dtypes else tf.float32
         #: The machine epsilon of the least precise variable.
         self.epsilon = max(map(epsilon, dtypes))
-        self._stitch = stitch
 
     def flatten(self, parts: Sequence[Any]) -> tf.Tensor:
         """Join one tensor per variable. `None` counts as zeros."""
         flat = [
-            tf.zeros([size], self.dtype)
+            tf.zeros(shape, self.dtype)
             if part is None
-            else _conformed(dense(part), [size], self.dtype)
-            for part, size in zip(parts, self.sizes, strict=True)
+            else _conformed(dense(part), shape, self.dtype)
+            for part, shape in zip(parts, self._flat_shapes, strict=True)
         ]
-        if not self._stitch:
-            return tf.concat(flat, 0)
-        indices = tf.split(tf.range(self.size), self.sizes)
-        return tf.ensure_shape(tf.dynamic_stitch(indices, flat), [self.size])
+        return self._join(flat)
+
+    def _join(self, parts: list[tf.Tensor]) -> tf.Tensor:
+        return tf.concat(parts, 0)
 
     def unflatten(self, vector: tf.Tensor) -> list[tf.Tensor]:
         """Split `vector` into tensors with the variables' shapes and dtypes."""
@@ -63,7 +63,7 @@ class Layout:
 
     def read(self) -> tf.Tensor:
         """Return the variables' values."""
-        return self.flatten(self.variables)
+        return self.flatten([variable.value() for variable in self.variables])
 
     def write(self, vector: tf.Tensor) -> None:
         """Assign `vector` to the variables."""
@@ -72,9 +72,10 @@ class Layout:
 
 
 def _conformed(tensor: tf.Tensor, shape: Any, dtype: tf.DType) -> tf.Tensor:
-    """Reshape and cast. Eagerly, even an op that changes nothing is slow."""
+    """Reshape and cast. Eagerly, the wrapper around an op takes most of its time."""
     if tensor.shape != shape:
-        tensor = tf.reshape(tensor, shape)
+        sizes = tf.constant(tuple(shape), tf.int64)
+        tensor = tf.raw_ops.Reshape(tensor=tensor, shape=sizes)
     return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
 
 

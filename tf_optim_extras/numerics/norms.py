@@ -55,9 +55,9 @@ def _root_of_squares(parts: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.sqrt(half + half)
 
 
-def clip_factor(norm: tf.Tensor, max_norm: float) -> tf.Tensor:
+def clip_factor(norm: tf.Tensor, max_norm: float | tf.Tensor) -> tf.Tensor:
     """Return what brings `norm` down to `max_norm`: exactly 1 if it is within."""
-    limit = tf.constant(max_norm, tf.float64)
+    limit = tf.convert_to_tensor(max_norm, tf.float64)
     return limit / tf.maximum(norm, limit)
 
 

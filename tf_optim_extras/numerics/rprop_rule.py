@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_optim_extras import devices
+
 _REPEATED, _FLIPPED = 2, 3
 
 #: From this many elements on, fusing repays its compile time within about a
@@ -28,13 +30,13 @@ _REPEATED, _FLIPPED = 2, 3
 FUSE_FROM = 2**14
 
 
-class State(NamedTuple):
+class RpropState(NamedTuple):
     weights: tf.Tensor
     step: tf.Tensor
     trend: tf.Tensor
 
 
-class Settings(NamedTuple):
+class RpropSettings(NamedTuple):
     """Scalars of the step size's dtype."""
 
     inc: tf.Tensor
@@ -45,8 +47,11 @@ class Settings(NamedTuple):
 
 
 def update(
-    state: State, gradient: tf.Tensor, settings: Settings, undo_rate: Any = None
-) -> State:
+    state: RpropState,
+    gradient: tf.Tensor,
+    settings: RpropSettings,
+    undo_rate: Any = None,
+) -> RpropState:
     """Return the next state. With `undo_rate`, a flip takes back the last move."""
     none, flip = tf.constant(0, tf.int8), tf.constant(_FLIPPED, tf.int8)
     # Unlike `tf.sign`, comparisons turn NaN into 0.
@@ -67,12 +72,12 @@ def update(
         # A flip follows an ordinary move, of the old step size along the new sign.
         undo = tf.cast(sign, dtype) * state.step * undo_rate
     weights = tf.cast(state.weights, dtype) - tf.where(flipped, undo, descent)
-    return State(tf.cast(weights, state.weights.dtype), step, trend)
+    return RpropState(tf.cast(weights, state.weights.dtype), step, trend)
 
 
-def fused_update(*arguments: Any) -> State:
+def fused_update(*arguments: Any) -> RpropState:
     """`update` as one XLA computation, where the installation has XLA."""
-    if not _has_xla():
+    if not devices.has_xla():
         return update(*arguments)
     arguments = tuple(argument for argument in arguments if argument is not None)
     specs = tf.nest.map_structure(lambda x: tf.TensorSpec(None, x.dtype), arguments)
@@ -80,14 +85,6 @@ def fused_update(*arguments: Any) -> State:
 
 
 @functools.cache
-def _compiled(specs: tuple) -> Callable[..., State]:
+def _compiled(specs: tuple) -> Callable[..., RpropState]:
     """One trace serves all shapes. It takes tensors only, so replicas can share it."""
     return tf.function(update, specs, autograph=False, jit_compile=True)
-
-
-@functools.cache
-def _has_xla() -> bool:
-    # GPUs that a plug-in provides, such as Apple's, have no XLA compiler.
-    native = tf.test.is_built_with_gpu_support()
-    plugged_in = not native and tf.config.list_physical_devices("GPU")
-    return tf.test.is_built_with_xla() and not plugged_in

@@ -6,16 +6,25 @@ their products cannot overflow where the weights are float32.
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
+
+from tf_optim_extras import _internals, devices
 
 Nest = TypeVar("Nest")
 
 
+class Evaluation(NamedTuple):
+    point: tf.Tensor
+    value: tf.Tensor  # float64
+    gradient: tf.Tensor
+    terms: tf.Tensor  # Further float64 values that are only recorded.
+
+
 def scalar(value: Any) -> tf.Tensor:
     """Return `value` as float64, without rounding a Python float on the way."""
-    if tf.is_tensor(value):
+    if not isinstance(value, float) and tf.is_tensor(value):
         return tf.cast(value, tf.float64)
     return tf.constant(value, tf.float64)
 
@@ -25,9 +34,23 @@ def count(value: int) -> tf.Tensor:
     return tf.constant(value, tf.int64)
 
 
+def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """Multiply two matrices at their full precision, whatever TensorFloat-32 does."""
+    if a.dtype != tf.float32 or not devices.has_gpu():
+        return tf.matmul(a, b)
+    if 1 in (a.shape[0], b.shape[1]):  # No array larger than a factor arises.
+        return tf.reduce_sum(a[:, :, None] * b[None], axis=1)
+    return tf.cast(tf.matmul(scalar(a), scalar(b)), a.dtype)
+
+
+def matvec(matrix: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
+    """Return matrix·vector, by `matmul`."""
+    return tf.squeeze(matmul(matrix, tf.expand_dims(vector, 1)), 1)
+
+
 def dot(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """Return the inner product of two vectors as a scalar."""
-    return scalar(tf.reshape(tf.matmul(a[None], b[:, None]), []))
+    return scalar(tf.reshape(matmul(a[None], b[:, None]), []))
 
 
 def times(factor: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
@@ -63,8 +86,8 @@ def with_row_if(
 
 
 def update_if(
-    condition: tf.Tensor, update: Callable[[tf.Tensor], tf.Tensor], large: tf.Tensor
-) -> tf.Tensor:
+    condition: tf.Tensor, update: Callable[[Nest], Nest], large: Nest
+) -> Nest:
     """Return `update(large)` if `condition` holds, and otherwise `large`.
 
     This is a loop of at most one trip, which XLA runs in place. With `tf.cond`
@@ -82,14 +105,17 @@ def with_pair_if(
 ) -> tf.Tensor:
     """Put the two vectors of `pair()` into the rows 2·slot and 2·slot + 1."""
 
-    def write(rows: tf.Tensor) -> tf.Tensor:
+    def write(rows: tf.Tensor, slot: tf.Tensor) -> tf.Tensor:
         first, second = pair()
         return with_row(with_row(rows, 2 * slot, first), 2 * slot + 1, second)
 
-    return update_if(condition, write, rows)
+    if _internals.in_xla():
+        # XLA drops a write beyond the end. For a test, it would wait for the device.
+        return write(rows, tf.where(condition, slot, count(rows.shape[0])))
+    return update_if(condition, lambda rows: write(rows, slot), rows)
 
 
 def nudged(point: tf.Tensor) -> tf.Tensor:
     """Return a nearby point with nothing special about it. Signs are kept."""
-    wobble = 0.1 * tf.cos(tf.cast(tf.range(point.shape[0]), point.dtype))
+    wobble = 0.1 * tf.cos(tf.cast(tf.range(count(point.shape[0])), point.dtype))
     return tf.where(point == 0, wobble, point * (1 + wobble))

@@ -1,6 +1,9 @@
 """The base of our optimizers: state that is saved by name and never dropped."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+import io
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,13 +11,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras import _checks
+from tf_optim_extras import _checks, devices
+from tf_optim_extras.numerics.flatten import backing
+from tf_optim_extras.optimizers.saved_format import FORMAT_VERSION, migrated
 
-FORMAT_VERSION = 1
-_ADVICE = (
-    "Use the model and optimizer arguments that it was saved with. To keep only "
-    "the weights, load them before you compile the model."
-)
+_ADVICE = "To resume, use the same optimizer arguments and trainable variables."
+_HELD = "held/"
+
+
+class MisfitError(ValueError):
+    """Saved state has other names or shapes than the optimizer's."""
 
 
 @dataclass
@@ -25,19 +31,18 @@ class _Ledger:
     initial: dict[str, Any] = field(default_factory=dict)
     #: The names of the variables that `build` made.
     from_build: set[str] = field(default_factory=set)
+    #: Those of formats after the first, and their values from a checkpoint.
+    later: set[str] = field(default_factory=set)
+    waiting: dict[str, np.ndarray] = field(default_factory=dict)
     #: Loaded state that waits for `build`.
     held: dict[str, np.ndarray] | None = None
-    #: Why `build` refused the held state.
-    misfit: str | None = None
 
 
-class ResumableOptimizer(keras.optimizers.Optimizer):
+class ResumableOptimizer(keras.optimizers.Optimizer, tf.train.experimental.PythonState):
     """A Keras optimizer that resumes from a file whether or not it is built.
 
     Subclasses make their variables with `_add_state`, in `__init__` or in
-    `_build_state`. A file holds them by name, beside `format_version`, `kind`
-    and `built`. `tf.train.Checkpoint` goes by order of creation instead, so
-    both the names and the order are part of the saved format.
+    `_build_state`. `saved_format` says how they are saved.
     """
 
     #: Files open only into an optimizer of the same kind.
@@ -56,10 +61,20 @@ class ResumableOptimizer(keras.optimizers.Optimizer):
         self._ledger = _Ledger()
 
     def _add_state(
-        self, name: str, shape: Sequence[int], dtype: Any, initial: Any = 0
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: Any,
+        initial: Any = 0,
+        since: int = 1,
     ) -> keras.Variable:
-        """Create a saved variable filled with the scalar `initial`."""
-        variable = self.add_variable(
+        """Create a variable filled with `initial`, and saved from format `since` on."""
+        create = self.add_variable
+        if since > 1:
+            # A checkpoint must not track it, or older ones would seem incomplete.
+            create = functools.partial(keras.Variable, trainable=False)
+            self._ledger.later.add(name)
+        variable = create(
             shape=tuple(shape),
             initializer=lambda shape, dtype: tf.fill(
                 tf.constant(shape, tf.int64), tf.constant(initial, dtype)
@@ -80,12 +95,13 @@ class ResumableOptimizer(keras.optimizers.Optimizer):
         if self.built:
             return
         ledger = self._ledger
-        if ledger.misfit:
-            raise ValueError(ledger.misfit)
         before = self._state_by_name()
         with tf.init_scope():
-            self._build_state(list(variables))
-            super().build(list(variables))
+            with contextlib.ExitStack() as stack:
+                if variables := list(variables):
+                    stack.enter_context(devices.beside(backing(variables[0])))
+                self._build_state(variables)
+            super().build(variables)
             added = {k: v for k, v in self._state_by_name().items() if k not in before}
             ledger.from_build = set(added)
             for variable in added.values():
@@ -93,15 +109,21 @@ class ResumableOptimizer(keras.optimizers.Optimizer):
                 first, *others = _copies(variable)
                 for copy in others:
                     copy.assign(first)
-            if ledger.held is None:
-                return
-            try:
-                self._restore(ledger.held, added)
-            except ValueError as error:
-                # A retry must fail in the same way, and not start afresh.
-                self.built, ledger.misfit = False, str(error)
-                raise
-            ledger.held = None
+            waiting, held = ledger.waiting, ledger.held
+            ledger.waiting, ledger.held = {}, None
+            self._restore(waiting, {name: ledger.variables[name] for name in waiting})
+            if held is not None:
+                self._restore_held(held)
+
+    def _restore_held(self, held: Mapping[str, Any]) -> None:
+        state = self._state_by_name()
+        try:
+            self._restore(held, {name: state[name] for name in self._ledger.from_build})
+        except MisfitError as error:
+            _checks.warn(
+                f"{error} The optimizer keeps the saved count of steps and rate, and "
+                f"otherwise starts afresh. {_ADVICE}"
+            )
 
     def _state_by_name(self) -> dict[str, Any]:
         """All own variables. Those that Keras made are numbered in order."""
@@ -124,10 +146,8 @@ class ResumableOptimizer(keras.optimizers.Optimizer):
 
     def save_own_variables(self, store: Any) -> None:
         """Write the state, or the loaded state that still waits for `build`."""
-        held = self._ledger.held
-        state = self._state_by_name()
-        if self._ledger.misfit:
-            state = {k: state[k] for k in state.keys() - self._ledger.from_build}
+        self._warn_if_state_is_out_of_reach()
+        held, state = self._ledger.held, self._state_by_name()
         entries = {name: v.numpy() for name, v in state.items()} | (held or {})
         entries["format_version"] = np.int64(FORMAT_VERSION)
         entries["kind"] = np.frombuffer(self._kind.encode(), np.uint8)
@@ -135,64 +155,136 @@ class ResumableOptimizer(keras.optimizers.Optimizer):
         for name in sorted(entries):
             store[name] = entries[name]
 
+    def _warn_if_state_is_out_of_reach(self) -> None:
+        # An optimizer that has stepped and is not built was read from a checkpoint.
+        if not self.built and self._ledger.held is None and self.iterations.numpy():
+            _checks.warn(
+                f"The {self._kind} state from a `tf.train.Checkpoint` arrives only "
+                "when the optimizer is built, so this file will lack it. Call "
+                "`optimizer.build(variables)` before you save."
+            )
+
     def load_own_variables(self, store: Any) -> None:
-        """Read the state. What needs `build` first is held until then."""
+        """Read the state. What needs `build` first is held until then.
+
+        State that does not fit is left out with a warning, as in Keras, so that
+        the weights in the same file arrive.
+        """
+        try:
+            self._loader(store)()
+        except MisfitError as error:
+            _checks.warn(
+                f"{error} The weights are loaded, and the optimizer is left as it was. "
+                f"{_ADVICE}"
+            )
+
+    def _loader(self, store: Any) -> Callable[[], None]:
+        """Check saved state, and return the call that loads it."""
         saved = {name: np.array(store[name]) for name in list(store.keys())}
         header = {k: saved.pop(k, None) for k in ("kind", "format_version", "built")}
         kind, version, saved_built = header.values()
         foreign = kind is not None and kind.tobytes() != self._kind.encode()
         if foreign or all(entry is None for entry in header.values()):
-            _checks.warn(
+            raise MisfitError(
                 f"The file holds no {self._kind} state: it was saved with another "
-                "optimizer or with none. The weights are loaded, and the optimizer "
-                "is left as it was."
+                "optimizer or with none."
             )
-            return
-        if version is not None and version > FORMAT_VERSION:
-            raise ValueError(
-                f"The optimizer state has format {version}, but this release reads "
-                f"formats up to {FORMAT_VERSION}. Upgrade {_checks.PACKAGE}."
-            )
+        _require_readable(version)
         if missing := [name for name, entry in header.items() if entry is None]:
             raise ValueError(
                 f"The saved {self._kind} state is damaged: `{missing[0]}` is absent. "
                 "Use another copy of the file."
             )
+        saved = migrated(self._kind, saved, int(version or 1))
         ledger, state, held = self._ledger, self._state_by_name(), None
-        complete = self.built or ledger.misfit is not None
-        if complete and not saved_built:
+        if self.built and not saved_built:
             saved = self._state_after_build() | saved
-        if saved_built and not complete:
+        if saved_built and not self.built:
             held = {name: saved.pop(name) for name in saved.keys() - state.keys()}
-        self._restore(saved, state)
-        self.built, ledger.held, ledger.misfit = complete, held, None
+        write = checked_writer(self._kind, saved, state)
 
-    def _check_fit(self, saved: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-        """Raise unless `saved` has exactly the names and shapes of `state`."""
-        for name in sorted(saved.keys() | state.keys()):
-            value, variable = saved.get(name), state.get(name)
-            is_vector = value is not None and value.ndim == 1
-            if is_vector and getattr(variable, "resizable", False):
-                continue
-            found, expected = _describe(value), _describe(variable)
-            if found != expected:
-                known_as = "" if variable is None else f" ({variable.name})"
-                raise self._misfit(
-                    f"its `{name}`{known_as} is {found}, but this optimizer's is "
-                    f"{expected}"
-                )
+        def load() -> None:
+            write()
+            ledger.held, ledger.waiting = held, {}
 
-    def _misfit(self, reason: str) -> ValueError:
-        return ValueError(
-            f"The saved {self._kind} state does not fit: {reason}. {_ADVICE}"
-        )
+        return load
+
+    def serialize(self) -> bytes:
+        """For `tf.train.Checkpoint`: the version, and the state that it misses."""
+        ledger, buffer = self._ledger, io.BytesIO()
+        later: dict[str, Any] = {}
+        # A SavedModel asks twice: in its graph, and eagerly for what it writes.
+        if tf.executing_eagerly():
+            self._warn_if_state_is_out_of_reach()
+            later = {name: ledger.variables[name].numpy() for name in ledger.later}
+            later |= ledger.waiting
+            later |= {_HELD + name: v for name, v in (ledger.held or {}).items()}
+        np.savez(buffer, format_version=FORMAT_VERSION, **later)
+        return buffer.getvalue()
+
+    def deserialize(self, string_value: bytes) -> None:
+        """For `tf.train.Checkpoint`: read what `serialize` wrote."""
+        saved, ledger = dict(np.load(io.BytesIO(string_value))), self._ledger
+        version = saved.pop("format_version")
+        _require_readable(version)
+        names = [name for name in saved if name.startswith(_HELD)]
+        held = {name.removeprefix(_HELD): saved.pop(name) for name in names}
+        held = held and migrated(self._kind, held, int(version))
+        if not self.built:
+            ledger.waiting, ledger.held = saved, held or None
+            return
+        self._restore(saved, {name: ledger.variables[name] for name in saved})
+        if held:
+            self._restore_held(held)
 
     def _restore(self, saved: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         """Assign all of `saved` to `state`, or nothing if any part does not fit."""
-        self._check_fit(saved, state)
+        checked_writer(self._kind, saved, state)()
+
+
+def checked_writer(
+    kind: str, saved: Mapping[str, Any], state: Mapping[str, Any]
+) -> Callable[[], None]:
+    """Return the call that assigns `saved` to `state`, if names and shapes agree."""
+    for name in sorted(saved.keys() | state.keys()):
+        value, variable = saved.get(name), state.get(name)
+        is_vector = value is not None and value.ndim == 1
+        if is_vector and getattr(variable, "resizable", False):
+            continue
+        found, expected = _describe(value), _describe(variable)
+        if found != expected:
+            known_as = "" if variable is None else f" ({variable.name})"
+            raise MisfitError(
+                f"The saved {kind} state does not fit: its `{name}`{known_as} is "
+                f"{found}, but this optimizer's is {expected}."
+            )
+
+    def write() -> None:
         for name, variable in state.items():
             for copy in _copies(variable):
                 copy.assign(np.asarray(saved[name], copy.dtype.as_numpy_dtype))
+
+    return write
+
+
+def loader_of(optimizer: ResumableOptimizer, store: Any) -> Callable[[], None]:
+    """Return the call that loads `store`, or raise `MisfitError`."""
+    return optimizer._loader(store)
+
+
+def state_by_name(optimizer: Any) -> dict[str, Any]:
+    """Return the variables: ours by name, and Keras's by number as it saves them."""
+    if isinstance(optimizer, ResumableOptimizer):
+        return optimizer._state_by_name()
+    return {str(i): variable for i, variable in enumerate(optimizer.variables)}
+
+
+def _require_readable(version: Any) -> None:
+    if version is not None and version > FORMAT_VERSION:
+        raise ValueError(
+            f"The optimizer state has format {version}, but this release reads "
+            f"formats up to {FORMAT_VERSION}. Upgrade {_checks.PACKAGE}."
+        )
 
 
 def _copies(variable: keras.Variable) -> Sequence[tf.Variable]:

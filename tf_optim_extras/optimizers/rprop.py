@@ -10,12 +10,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras import _checks, _internals
+from tf_optim_extras import _checks, _internals, devices
 from tf_optim_extras.numerics import rprop_rule
-from tf_optim_extras.numerics.flatten import backing
+from tf_optim_extras.numerics.flatten import Layout, backing
 from tf_optim_extras.optimizers import rprop_checks
 from tf_optim_extras.optimizers.loss_inbox import LossInbox
 from tf_optim_extras.optimizers.resumable import ResumableOptimizer
+
+# The trend that `rprop_rule` stores after a flip. It is part of the saved format.
+_FLIPPED = 3
 
 
 class Rprop(ResumableOptimizer):
@@ -53,8 +56,13 @@ class Rprop(ResumableOptimizer):
 
     def _build_state(self, variables: Sequence[Any]) -> None:
         dtypes = [rprop_checks.step_dtype(v, self._sizes) for v in variables]
+
+        def add_like(variable: Any, name: str, *content: Any) -> keras.Variable:
+            with devices.beside(backing(variable)):
+                return self._add_state(name, variable.shape, *content)
+
         self._steps = [
-            self._add_state(f"step_{i}", variable.shape, dtype, self.step_init)
+            add_like(variable, f"step_{i}", dtype, self.step_init)
             for i, (variable, dtype) in enumerate(zip(variables, dtypes, strict=True))
         ]
         # Workers send each other a new variable's value, and cannot send int8.
@@ -62,7 +70,7 @@ class Rprop(ResumableOptimizer):
         shared = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
         trend_dtype = tf.float16 if shared else tf.int8
         self._trends = [
-            self._add_state(f"trend_{i}", variable.shape, trend_dtype)
+            add_like(variable, f"trend_{i}", trend_dtype)
             for i, variable in enumerate(variables)
         ]
         # A closure, so that neither Keras nor a checkpoint takes them for state.
@@ -92,16 +100,14 @@ class Rprop(ResumableOptimizer):
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         """Update one variable. Keras calls this with the summed gradient."""
         index = self._get_variable_index(variable)
-        slots = [
-            backing(v) for v in (variable, self._steps[index], self._trends[index])
-        ]
-        state = rprop_rule.State(*map(tf.convert_to_tensor, slots))
+        slots = [backing(variable), *self._slots(variable)]
+        state = rprop_rule.RpropState(*map(tf.convert_to_tensor, slots))
         state = state._replace(trend=tf.cast(state.trend, tf.int8))
         dtype = state.step.dtype
         rate = tf.cast(tf.convert_to_tensor(learning_rate, dtype_hint=dtype), dtype)
         sizes = (self.step_inc, self.step_dec, self.step_min, self.step_max)
         constants = [tf.constant(size, dtype) for size in sizes]
-        settings = rprop_rule.Settings._make([*constants, rate])
+        settings = rprop_rule.RpropSettings._make([*constants, rate])
         large = math.prod(variable.shape) >= rprop_rule.FUSE_FROM
         fuse = large and not _internals.in_xla()
         update = rprop_rule.fused_update if fuse else rprop_rule.update
@@ -112,6 +118,10 @@ class Rprop(ResumableOptimizer):
     def _undo_rate(self, index: int, rate: tf.Tensor) -> tf.Tensor | None:
         """Return the rate at which a flip takes back this variable's last move."""
         return None
+
+    def _slots(self, variable: Any) -> tuple[tf.Variable, tf.Variable]:
+        index = self._get_variable_index(variable)
+        return backing(self._steps[index]), backing(self._trends[index])
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | dataclasses.asdict(self._sizes)
@@ -124,6 +134,22 @@ class Rprop(ResumableOptimizer):
         optimizer = super().from_config(config | {"learning_rate": 1.0}, custom_objects)
         optimizer.learning_rate = 0.0
         return optimizer
+
+
+def steps_of(
+    optimizer: Rprop, layout: Layout, used: Sequence[bool]
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Return the step sizes as a vector, and where the last update met a flip."""
+    pairs = zip(layout.given, used, strict=True)
+    slots = [optimizer._slots(v) if is_used else (None, None) for v, is_used in pairs]
+    steps, trends = zip(*slots, strict=True)
+    return layout.flatten(steps), layout.flatten(trends) == _FLIPPED
+
+
+def halve_steps(optimizer: Rprop) -> None:
+    """Halve all step sizes, down to `step_min`."""
+    for step in map(backing, optimizer._steps):
+        step.assign(tf.maximum(step / 2, optimizer.step_min))
 
 
 @keras.saving.register_keras_serializable(package=_checks.PACKAGE)

@@ -76,9 +76,12 @@ def step_dtype(variable: Any, sizes: StepSizes) -> tf.DType:
     """Return the dtype of a variable's step sizes. Half precision is too coarse."""
     dtype = tf.as_dtype(variable.dtype)
     if not dtype.is_floating:
+        advice = "Leave it out, or make it a float."
+        if dtype.is_complex:
+            advice = "Train its real and imaginary parts as two variables."
         raise TypeError(
             f"Rprop trains floating-point variables, but `{variable.name}` has dtype "
-            f"{dtype.name}. Leave it out, or make it a float."
+            f"{dtype.name}. {advice}"
         )
     dtype = tf.float64 if dtype == tf.float64 else tf.float32
     info = np.finfo(dtype.name)

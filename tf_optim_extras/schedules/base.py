@@ -5,7 +5,7 @@ to Keras's float type once at the end.
 """
 
 import re
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -13,10 +13,11 @@ import tensorflow as tf
 from keras.optimizers.schedules import LearningRateSchedule
 
 from tf_optim_extras import _checks
+from tf_optim_extras.schedules import keras_2
+from tf_optim_extras.schedules.tabulation import rates_at
 
-# Above this many steps, tracing a loop is quicker than running it eagerly.
-_EAGER_LOOP_LIMIT = 100
 _SCOPE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_./-]*")
+_NO_STEP = object()
 
 
 class Schedule(LearningRateSchedule):
@@ -24,14 +25,51 @@ class Schedule(LearningRateSchedule):
 
     name: str | None = None
 
-    def __call__(self, step: Any) -> tf.Tensor:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        keras_2.adopt(Schedule)
+        return super().__new__(cls)
+
+    def __call__(self, step: Any = _NO_STEP) -> tf.Tensor:
         """Return the rate at each 0-based `step`, in `keras.config.floatx()`."""
+        if step is _NO_STEP:
+            # Keras 2 calls in this way what it does not know as a schedule.
+            raise TypeError(
+                f"{type(self).__name__} must be called with a step. To give it to a "
+                "Keras 2 optimizer, import `tf_keras` before you construct it."
+            )
+        foreign = keras.config.backend() != "tensorflow"
+        if foreign and (isinstance(step, keras.Variable) or keras.ops.is_tensor(step)):
+            return keras.ops.convert_to_tensor(self(_to_host(step, self)).numpy())
         with tf.name_scope(self.name or "learning_rate"):
             return tf.cast(self._rate(as_step(step)), keras.config.floatx())
 
     def _rate(self, step: tf.Tensor) -> tf.Tensor:
         """Return float64 rates for int64 or float64 steps."""
         raise NotImplementedError
+
+
+def _to_host(step: Any, schedule: Schedule) -> np.ndarray:
+    try:
+        return keras.ops.convert_to_numpy(step)
+    except TypeError:
+        raise ValueError(
+            f"{type(schedule).__name__} computes with TensorFlow, so Keras's "
+            f"{keras.config.backend()!r} backend cannot compile it. Set "
+            "KERAS_BACKEND=tensorflow, or compile the model with `run_eagerly=True`."
+        ) from None
+
+
+def serialized(part: Any) -> Any:
+    """`serialize_keras_object`, but an unsaveable `scale_fn` raises only on saving."""
+    kind = type(part)
+    if not kind.__module__.startswith(f"{_checks.PACKAGE}."):
+        return keras.saving.serialize_keras_object(part)
+    return {
+        "module": kind.__module__,
+        "class_name": kind.__name__,
+        "config": part.get_config(),
+        "registered_name": keras.saving.get_registered_name(kind),
+    }
 
 
 def float64(value: Any) -> tf.Tensor:
@@ -95,17 +133,4 @@ def evaluate(schedule: Any, step: tf.Tensor) -> tf.Tensor:
         return tf.fill(tf.shape(step), float64(schedule))
     if type(schedule).__call__ is Schedule.__call__:
         return schedule._rate(step)
-
-    def one(step: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(float64(schedule(step)), [])
-
-    def each() -> tf.Tensor:
-        # Other schedules need only handle a scalar, as optimizers pass no more.
-        rates = tf.map_fn(one, tf.reshape(step, [-1]), fn_output_signature=tf.float64)
-        return tf.reshape(rates, tf.shape(step))
-
-    if step.shape.rank == 0:
-        return one(step)
-    if tf.executing_eagerly() and step.shape.num_elements() > _EAGER_LOOP_LIMIT:
-        return tf.function(each).get_concrete_function()()
-    return each()
+    return rates_at(schedule, step)

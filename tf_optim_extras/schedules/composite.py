@@ -14,6 +14,7 @@ from tf_optim_extras.schedules.base import (
     check_schedule,
     evaluate,
     float64,
+    serialized,
 )
 
 
@@ -59,7 +60,7 @@ class LinearWarmup(Schedule):
     def get_config(self) -> dict[str, Any]:
         """Return the constructor's arguments in a form that Keras can save."""
         return {
-            "schedule": keras.saving.serialize_keras_object(self.schedule),
+            "schedule": serialized(self.schedule),
             "warmup_steps": self.warmup_steps,
             "initial_learning_rate": self.initial_learning_rate,
         }
@@ -124,7 +125,7 @@ class SequentialSchedule(Schedule):
     def get_config(self) -> dict[str, Any]:
         """Return the constructor's arguments in a form that Keras can save."""
         return {
-            "schedules": keras.saving.serialize_keras_object(self.schedules),
+            "schedules": list(map(serialized, self.schedules)),
             "boundaries": list(self.boundaries),
         }
 

@@ -34,7 +34,7 @@ def cyclic_learning_rate(
         step_size: Steps from a trough to a peak. It may be fractional.
         gamma: The amplitude's decay per step under `"exp_range"`, in (0, 1].
         mode: `"triangular"`, `"triangular2"` or `"exp_range"`.
-        name: The name scope of the ops.
+        name: The name of the tensor, and the scope of its ops.
 
     Returns:
         In a graph, a tensor of `learning_rate`'s dtype (`keras.config.floatx()`
@@ -49,6 +49,8 @@ def cyclic_learning_rate(
         >>> float(rate())
         1.25
     """
+    # JAX would compile the first rate into its step, and PyTorch cannot read it.
+    _checks.tensorflow_backend("`cyclic_learning_rate`")
     if global_step is None:
         raise ValueError(
             "`global_step` must be the step variable of your own training loop. "
@@ -68,12 +70,13 @@ def cyclic_learning_rate(
     dtype = _float_dtype(learning_rate)
 
     def rate() -> tf.Tensor:
-        with tf.name_scope(scope):
+        with tf.name_scope(scope) as path:
             step = float64(as_step(global_step, "global_step"))
             height, cycle = triangle.wave(step, up)
             scale = triangle.decay(mode, step if mode == "exp_range" else cycle, factor)
             amplitude = float64(high) - float64(low)
-            return tf.cast(float64(low) + amplitude * height * scale, dtype)
+            value = tf.cast(float64(low) + amplitude * height * scale, dtype)
+            return tf.identity(value, name=path)
 
     return rate if tf.executing_eagerly() else rate()
 

@@ -9,10 +9,11 @@ import tensorflow as tf
 from tf_optim_extras import _checks
 from tf_optim_extras.schedules import scale_function, triangle
 from tf_optim_extras.schedules.base import Schedule, check_name, float64
+from tf_optim_extras.schedules.momentum import Cycle, CycleMomentum
 
 
 @keras.saving.register_keras_serializable(package="tf_optim_extras")
-class CyclicalLearningRate(Schedule):
+class CyclicalLearningRate(Cycle):
     """A rate that climbs linearly to a maximum and back, again and again.
 
     At step t, with S = `step_size`:
@@ -91,7 +92,27 @@ class CyclicalLearningRate(Schedule):
     def _scales_by_cycle(self) -> bool:
         return self.scale_mode == "cycle" and self.mode != "exp_range"
 
+    def momentum(
+        self, base_momentum: float = 0.8, max_momentum: float = 0.9
+    ) -> Schedule:
+        """Return the momentum of PyTorch's `CyclicLR`, for `ScheduledOptimizer`.
+
+        Args:
+            base_momentum: The momentum at a peak of the rate, before scaling.
+            max_momentum: The momentum at the start and end of each cycle.
+        """
+        return CycleMomentum(self, base_momentum, max_momentum)
+
     def _rate(self, step: tf.Tensor) -> tf.Tensor:
+        low, high = self.initial_learning_rate, self.maximal_learning_rate
+        height, scale = self._wave_and_scale(step)
+        return low + (high - low) * height * scale
+
+    def _height(self, step: tf.Tensor) -> tf.Tensor:
+        height, scale = self._wave_and_scale(step)
+        return height * scale
+
+    def _wave_and_scale(self, step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         step = float64(step)
         height, cycle = triangle.wave(step, self.step_size, self.step_size_down)
         z = cycle if self._scales_by_cycle() else step
@@ -99,8 +120,7 @@ class CyclicalLearningRate(Schedule):
             scale = triangle.decay(self.mode, z, self.gamma)
         else:
             scale = float64(self.scale_fn(tf.cast(z, self._scale_dtype)))
-        low, high = self.initial_learning_rate, self.maximal_learning_rate
-        return low + (high - low) * height * scale
+        return height, scale
 
     def get_config(self) -> dict[str, Any]:
         """Return the constructor's arguments in a form that Keras can save."""
@@ -121,10 +141,8 @@ class CyclicalLearningRate(Schedule):
     def from_config(cls, config: dict[str, Any]) -> Self:
         """Rebuild a schedule from the result of `get_config`."""
         config = dict(config)
-        if isinstance(config.get("scale_fn"), dict):
-            config["scale_fn"] = keras.saving.deserialize_keras_object(
-                config["scale_fn"]
-            )
+        if "scale_fn" in config:
+            config["scale_fn"] = scale_function.deserialize(config["scale_fn"])
         return cls(**config)
 
 

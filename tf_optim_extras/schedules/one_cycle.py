@@ -9,14 +9,16 @@ import tensorflow as tf
 
 from tf_optim_extras import _checks
 from tf_optim_extras.schedules.base import Schedule, float64
+from tf_optim_extras.schedules.momentum import Cycle, CycleMomentum
 
 
 @keras.saving.register_keras_serializable(package="tf_optim_extras")
-class OneCycleLearningRate(Schedule):
+class OneCycleLearningRate(Cycle):
     """One rise to a maximum, then a fall to far below the starting rate.
 
     The rates are those of `torch.optim.lr_scheduler.OneCycleLR`. From step
-    `total_steps - 1` on, the last one is held. Momentum is not cycled.
+    `total_steps - 1` on, the last one is held. `momentum` gives the momentum
+    that goes with them. In `fit`, `OneCycleScheduler` sets both and counts the steps.
 
     Args:
         maximal_learning_rate: The rate at the peak.
@@ -64,14 +66,24 @@ class OneCycleLearningRate(Schedule):
             )
         self.three_phase = bool(three_phase)
 
-    def _corners(self) -> list[tuple[float, float]]:
-        """The (step, rate) points between which the phases run."""
-        first = self.maximal_learning_rate / self.div_factor
-        peak_step = self.pct_start * self.total_steps - 1
-        corners = [(0.0, first), (peak_step, self.maximal_learning_rate)]
-        if self.three_phase:
-            corners.append((2 * peak_step, first))
-        return [*corners, (self.total_steps - 1.0, first / self.final_div_factor)]
+    def momentum(
+        self, base_momentum: float = 0.85, max_momentum: float = 0.95
+    ) -> Schedule:
+        """Return the momentum of PyTorch's `OneCycleLR`, for `ScheduledOptimizer`.
+
+        Args:
+            base_momentum: The momentum at the peak of the rate.
+            max_momentum: The momentum at the start and the end.
+        """
+        return CycleMomentum(self, base_momentum, max_momentum)
+
+    def _rate(self, step: tf.Tensor) -> tf.Tensor:
+        peak = self.maximal_learning_rate
+        first = peak / self.div_factor
+        return self._through(step, first, peak, first / self.final_div_factor)
+
+    def _height(self, step: tf.Tensor) -> tf.Tensor:
+        return self._through(step, 0.0, 1.0, 0.0)
 
     def _weight(self, fraction: tf.Tensor) -> tf.Tensor:
         if self.anneal_strategy == "linear":
@@ -79,10 +91,17 @@ class OneCycleLearningRate(Schedule):
         # (1 - cos(πf)) / 2, without the cancellation near f = 0.
         return tf.square(tf.sin(math.pi / 2 * fraction))
 
-    def _rate(self, step: tf.Tensor) -> tf.Tensor:
+    def _through(
+        self, step: tf.Tensor, first: float, peak: float, last: float
+    ) -> tf.Tensor:
+        """The curve whose phases run between these three values."""
         step = tf.minimum(float64(step), float64(self.total_steps - 1))
-        corners = self._corners()
-        rate = float64(corners[-1][1])
+        peak_step = self.pct_start * self.total_steps - 1
+        corners = [(0.0, first), (peak_step, peak)]
+        if self.three_phase:
+            corners.append((2 * peak_step, first))
+        corners.append((self.total_steps - 1.0, last))
+        rate = float64(last)
         # Backwards, so that a step belongs to the first phase that reaches it.
         for i in reversed(range(len(corners) - 1)):
             (begin, begin_rate), (end, end_rate) = corners[i : i + 2]

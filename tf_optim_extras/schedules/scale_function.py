@@ -1,8 +1,9 @@
 """Checking and saving the `scale_fn` of a cyclical schedule."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import keras
 import tensorflow as tf
@@ -49,20 +50,58 @@ def _traced_at_one(scale_fn: Callable[..., Any], dtype: str) -> tf.Tensor:
     return traced.get_concrete_function(one)(one)
 
 
+class _Carrier(str):
+    """A string of a function's config, which also keeps the function.
+
+    Keras's serializer passes strings on as they are. JSON and pickle see only the
+    text, so a file holds and permits exactly what it would without this class.
+    """
+
+    function: Callable[..., Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unsaveable:
+    """A function that serves `from_config`, and raises when Keras saves it."""
+
+    function: Callable[..., Any]
+    reason: str
+
+    def get_config(self) -> NoReturn:
+        raise ValueError(f"`scale_fn` cannot be saved: {self.reason}. {_HOW_TO_SAVE}")
+
+
 def serialize(scale_fn: Callable[..., Any]) -> Any:
-    """Return the Keras config of `scale_fn`, or say how to make it saveable."""
-    if inspect.isfunction(scale_fn) and scale_fn.__name__ == "<lambda>":
-        # Keras would save the bytecode alone, which then fails once loaded.
-        names = sorted(inspect.getclosurevars(scale_fn).globals)
-        if names:
-            raise ValueError(
-                "`scale_fn` cannot be saved: it is a lambda that uses the global "
-                f"names {names}. {_HOW_TO_SAVE}"
-            )
+    """Return the entry of `scale_fn` in a config."""
+    is_lambda = inspect.isfunction(scale_fn) and scale_fn.__name__ == "<lambda>"
+    # Keras would save the bytecode alone, which then fails once loaded.
+    if is_lambda and (names := sorted(inspect.getclosurevars(scale_fn).globals)):
+        reason = f"it is a lambda that uses the global names {names}"
+        return _Unsaveable(scale_fn, reason)
     try:
-        return keras.saving.serialize_keras_object(scale_fn)
-    except (TypeError, OSError) as error:
-        raise ValueError(
-            f"`scale_fn` cannot be saved: Keras cannot serialize {scale_fn!r}. "
-            f"{_HOW_TO_SAVE}"
-        ) from error
+        config = keras.saving.serialize_keras_object(scale_fn)
+    except (TypeError, OSError):
+        return _Unsaveable(scale_fn, f"Keras cannot serialize {scale_fn!r}")
+    carrier = _Carrier(config["class_name"])
+    carrier.function = scale_fn
+    return config | {"class_name": carrier}
+
+
+def deserialize(entry: Any) -> Any:
+    """Return the function behind an entry from `serialize`, or from a file."""
+    if isinstance(entry, _Unsaveable):
+        return entry.function
+    if not isinstance(entry, dict):
+        return entry
+    if isinstance(carrier := entry.get("class_name"), _Carrier):
+        return carrier.function
+    return keras.saving.deserialize_keras_object(entry)

@@ -1,0 +1,33 @@
+"""The sections' arithmetic, with workers whose times are known."""
+
+import pytest
+
+from benchmarks import least_squares, race, report
+from tests.test_benchmarks import KnownWorker
+
+
+class KnownSolver(KnownWorker):
+    """Ours take 1 s and 3 s. SciPy takes 30 s, and the other peers give up sooner."""
+
+    def ask(self, request, *arguments):
+        options = self.entry.options
+        name = options.get("method") or self.entry.path.rpartition(".")[2]
+        arrives = "method" in options or name == "SciPy"
+        seconds = {"LevenbergMarquardt": 1, "SSBroyden": 3, "SciPy": 30}.get(name, 5)
+        if request == "curve":
+            return [(10 * seconds, 1e-6), (350, 4e-8), (370, 1e-9)]
+        if request == "time":
+            return {"seconds": seconds, "loss": float(not arrives), "iterations": 1}
+        return super().ask(request, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("section", "figures"),
+    [("lm-fit", [30, 30, 3]), ("lm-burgers", [3, 4e-8]), ("lm-long", [1e-9])],
+)
+def test_figures(section, figures, monkeypatch):
+    monkeypatch.setattr(race, "Worker", KnownSolver)
+    monkeypatch.setattr(race, "has_package", lambda python, package: True)
+    found = report.Report(section)
+    least_squares.SECTIONS[section](race.Arena(), found)
+    assert [row["value"] for row in found.figures] == figures

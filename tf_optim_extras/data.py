@@ -1,0 +1,337 @@
+"""What `model.fit` takes as data, read into tensors."""
+
+import copy
+import itertools
+import math
+import numbers
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_optim_extras import _checks
+
+# A source of unknown length counts as endless beyond either of these.
+_MOST_BATCHES = 50_000
+_MOST_BYTES = 2**32
+
+
+class Data(NamedTuple):
+    """Nests of tensors. Absent parts are None."""
+
+    x: Any
+    y: Any
+    sample_weight: Any
+
+    @property
+    def rows(self) -> int:
+        """The number of samples: the length of the longest tensor."""
+        return max(_lengths(self), default=0)
+
+    def map(self, function: Any) -> "Data":
+        """Apply `function` to each tensor."""
+        return tf.nest.map_structure(lambda t: t if t is None else function(t), self)
+
+    def cut(self, start: int, stop: int) -> "Data":
+        """Return a range of rows."""
+        if start == 0 and stop >= self.rows:
+            return self
+        return self.map(lambda tensor: _cut(tensor, start, stop))
+
+    def take(self, rows: np.ndarray) -> "Data":
+        """Return the rows with the given numbers. The data must be dense."""
+        return self.map(lambda tensor: tf.gather(tensor, rows))
+
+    def batches(self, size: int) -> Iterator["Data"]:
+        """Yield all rows in order, `size` at a time."""
+        return (self.cut(start, start + size) for start in range(0, self.rows, size))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether there are no sparse or ragged tensors."""
+        return all(isinstance(tensor, tf.Tensor) for tensor in _tensors(self))
+
+    @property
+    def is_even(self) -> bool:
+        """Whether all tensors have equally many rows, so that they can be cut."""
+        lengths = set(_lengths(self))
+        return len(lengths) == 1 and all(t.shape.rank for t in _tensors(self))
+
+
+def load(x: Any, y: Any, sample_weight: Any, argument: str) -> Data:
+    """Read arrays or a finite source of batches. `argument` names them in errors.
+
+    As in `fit`, floating-point arrays take Keras's float type, and the batches
+    of a source keep their own.
+    """
+    if isinstance(x, tf.distribute.DistributedDataset):
+        raise TypeError(
+            f"`{argument}` is a distributed dataset. Pass the whole data on every "
+            "worker: `fit_full_batch` shards it."
+        )
+    if not _is_source(x):
+        data = _convert((x, y, sample_weight), argument, cast=True)
+        # Inputs may differ, as a DeepONet's do, if the targets go with one of them.
+        if not set(_lengths(data[1:])) <= set(_lengths(data.x)):
+            require_even(data, argument)
+    elif y is not None or sample_weight is not None:
+        raise ValueError(
+            f"`{argument}` is a dataset, so `y` and `sample_weight` must be None. Let "
+            "the dataset yield `(x, y)` or `(x, y, sample_weight)`."
+        )
+    else:
+        data = _join(_read(x, argument), argument)
+    if not _lengths(data.x):
+        require_even(data, argument)
+    if 0 in _lengths(data):
+        raise ValueError(f"`{argument}` is empty. It needs at least one row.")
+    return data
+
+
+def require_even(data: Data, argument: str, purpose: str = "") -> None:
+    """Raise unless the tensors have equally many rows."""
+    if any(tensor.shape.rank == 0 for tensor in _tensors(data)):
+        raise ValueError(
+            f"`{argument}` and its targets need a first axis of rows{purpose}, but "
+            "hold a scalar. If it is a dataset, batch it: `dataset.batch(256)`."
+        )
+    if not data.is_even:
+        lengths = {k: _lengths(v) for k, v in data._asdict().items() if v is not None}
+        raise ValueError(
+            f"`{argument}` and its targets and weights must have equally many "
+            f"rows{purpose}. Received rows: {lengths}"
+        )
+
+
+def hold_out(data: Data, fraction: float) -> tuple[Data, Data]:
+    """Split off the last rows for validation, as `fit` does."""
+    require_even(data, "x", " for `validation_split`")
+    kept = math.floor(data.rows * (1.0 - fraction))
+    if kept in (0, data.rows):
+        raise ValueError(
+            f"validation_split={fraction} leaves {kept} of {data.rows} rows for "
+            "training, but both parts need at least one. Use more rows or another "
+            "fraction."
+        )
+    return data.cut(0, kept), data.cut(kept, data.rows)
+
+
+def with_class_weight(data: Data, class_weight: Any) -> Data:
+    """Weight each row by its class, as `fit` does. Classes not listed weigh 1."""
+    if not isinstance(class_weight, Mapping) or not all(
+        isinstance(label, numbers.Real | np.bool_) for label in class_weight
+    ):
+        raise TypeError(
+            "`class_weight` must be a dict from class numbers to weights, such as "
+            f"{{0: 1.0, 1: 5.0}}. Received: class_weight={class_weight!r}"
+        )
+    if data.sample_weight is not None:
+        raise ValueError(
+            "`class_weight` cannot be combined with sample weights. Multiply the "
+            "class weights into them instead."
+        )
+    if not isinstance(data.y, tf.Tensor):
+        raise ValueError(
+            "`class_weight` needs one dense array of targets, but `y` is a "
+            f"{type(data.y).__name__}. Use `sample_weight` instead."
+        )
+    labels = data.y.numpy()
+    if labels.ndim > 1:
+        labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(-1)
+    labels = np.round(labels.astype("float64"))
+    weights = np.ones(labels.shape, keras.config.floatx())
+    for label, weight in class_weight.items():
+        weights[labels == label] = _checks.real(f"class_weight[{label}]", weight)
+    return data._replace(sample_weight=tf.constant(weights))
+
+
+def _is_source(x: Any) -> bool:
+    """Whether `x` yields batches, as datasets, generators and loaders do."""
+    if isinstance(x, tf.data.Dataset | keras.utils.PyDataset):
+        return True
+    array = hasattr(x, "shape") or hasattr(x, "__array__")
+    plain = isinstance(x, list | tuple | range | str | Mapping)
+    return isinstance(x, Iterable) and not (array or plain)
+
+
+def _read(source: Any, argument: str) -> list[Data]:
+    endless = ValueError(
+        f"`{argument}` is endless, or too long to tell, but a full batch needs an end. "
+        "Remove `.repeat()`, use `.take(n)`, or declare the length with "
+        "`tf.data.experimental.assert_cardinality`."
+    )
+    batches: Iterable[Any] = source
+    known = False
+    if isinstance(source, tf.data.Dataset):
+        if source.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise endless
+        known = bool(source.cardinality() >= 0)
+    elif isinstance(source, keras.utils.PyDataset):
+        if source.num_batches is None:
+            raise endless
+        batches, known = (source[i] for i in range(source.num_batches)), True
+    read, size = [], 0
+    for batch in batches:
+        read.append(tf.nest.map_structure(_copied, batch))
+        if not known:
+            size += sum(np.asarray(t).nbytes for t in _tensors(batch) if _is_array(t))
+            if len(read) > _MOST_BATCHES or size > _MOST_BYTES:
+                raise endless
+    if not read:
+        raise ValueError(f"`{argument}` is empty. It needs at least one batch.")
+    parts = map(keras.utils.unpack_x_y_sample_weight, read)
+    return [_convert(part, argument, cast=False) for part in parts]
+
+
+def _copied(leaf: Any) -> Any:
+    """A loader may refill one buffer, whose memory even a tensor can share."""
+    if isinstance(leaf, tf.Tensor):
+        return tf.raw_ops.DeepCopy(x=leaf)
+    return leaf if tf.is_tensor(leaf) else copy.deepcopy(leaf)
+
+
+def _join(batches: list[Data], argument: str) -> Data:
+    def join(*parts: Any) -> Any:
+        if parts[0] is None:
+            return None
+        if isinstance(parts[0], tf.SparseTensor):
+            return tf.sparse.concat(0, list(parts))
+        for before, after in itertools.pairwise(parts):
+            if not before.shape[1:].is_compatible_with(after.shape[1:]):
+                raise ValueError(
+                    f"The batches of `{argument}` have the shapes {before.shape} and "
+                    f"{after.shape}, and cannot form one. Pad them to one length."
+                )
+        return tf.concat([tf.cast(part, parts[0].dtype) for part in parts], 0)
+
+    if len(batches) == 1:
+        return batches[0]
+    for batch in batches:
+        require_even(batch, argument, " in each of several batches")
+    return tf.nest.map_structure(join, *batches)
+
+
+def _convert(parts: tuple[Any, Any, Any], argument: str, cast: bool) -> Data:
+    if parts[0] is None:
+        raise ValueError(f"`{argument}` holds no inputs. Received: None")
+
+    def convert(part: Any, name: str) -> Any:
+        if part is None:
+            return None
+        if isinstance(part, Mapping):
+            return {key: convert(value, name) for key, value in part.items()}
+        if hasattr(part, "_fields"):
+            return type(part)(*(convert(item, name) for item in part))
+        if isinstance(part, list | tuple) and not _holds_only_numbers(part):
+            return tuple(convert(item, name) for item in part)
+        return to_tensor(part, name, cast or not hasattr(part, "shape"))
+
+    names = Data._fields if argument == "x" else [argument] * 3
+    return Data(*map(convert, parts, names))
+
+
+def without_pandas(part: Any) -> Any:
+    """Return a frame or series as an array. As in `fit`, a series is one column."""
+    if not hasattr(part, "iloc"):
+        return part
+    frame = part.to_frame() if part.ndim == 1 else part
+    columns = [_column(column) for _, column in frame.items()]
+    if len({column.dtype for column in columns}) > 1:
+        return _numbers(np.stack(columns, 1)).astype(keras.config.floatx())
+    return np.stack(columns, 1)
+
+
+class Columns(dict[Any, np.ndarray]):
+    """A frame's columns, by key or by attribute."""
+
+    def __getattr__(self, name: str) -> np.ndarray:
+        if name not in self:
+            raise AttributeError(
+                f"A frame in `args` arrives as a dict of its columns, {list(self)}, "
+                f"and has no `{name}`. For one matrix, pass `frame.to_numpy()`."
+            )
+        return self[name]
+
+
+def has_pandas(nest: Any) -> bool:
+    """Whether a nest holds a frame or a series."""
+    return any(hasattr(leaf, "iloc") for leaf in tf.nest.flatten(nest))
+
+
+def with_plain_columns(nest: Any) -> Any:
+    """Return a nest with a vector for each series, and `Columns` for each frame."""
+
+    def convert(leaf: Any) -> Any:
+        if not hasattr(leaf, "iloc"):
+            return leaf
+        if leaf.ndim == 1:
+            return _column(leaf)
+        return Columns((name, _column(column)) for name, column in leaf.items())
+
+    return tf.nest.map_structure(convert, nest) if has_pandas(nest) else nest
+
+
+def _column(series: Any) -> np.ndarray:
+    """Return a nullable or categorical column as plain values, or NaN if missing."""
+    dtype = getattr(series.dtype, "numpy_dtype", None)
+    if dtype is None or dtype.kind not in "biuf":
+        return np.asarray(series)
+    if series.hasnans:
+        return series.to_numpy(np.result_type(dtype, "float32"), na_value=np.nan)
+    return series.to_numpy(dtype)
+
+
+def _numbers(array: np.ndarray) -> np.ndarray:
+    """Turn an array of Python objects into floats, unless they are text."""
+    if array.dtype != object or all(isinstance(v, str | bytes) for v in array.flat):
+        return array
+    return array.astype(keras.config.floatx())
+
+
+def to_tensor(part: Any, name: str = "x", cast: bool = True) -> Any:
+    """Return one array, frame or sparse matrix as `fit` would pass it to a model."""
+    if hasattr(part, "tocoo"):  # A SciPy sparse matrix.
+        coo = part.tocoo()
+        indices = np.stack([coo.row, coo.col], 1).astype("int64")
+        part = tf.sparse.reorder(tf.SparseTensor(indices, coo.data, coo.shape))
+    if not tf.is_tensor(part):
+        part = _checks.unmasked(name, part)
+        try:
+            part = _numbers(np.asarray(without_pandas(part)))
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"`{name}` must be a rectangular array of numbers, or all text. Encode "
+                f"other columns first, and fill in missing values ({error})."
+            ) from None
+    if not isinstance(part, tf.SparseTensor | tf.RaggedTensor):
+        part = tf.convert_to_tensor(part)
+    cast = cast and part.dtype.is_floating
+    return tf.cast(part, keras.config.floatx()) if cast else part
+
+
+def _holds_only_numbers(items: Any) -> bool:
+    """Whether a list is an array written out, and not a list of arrays."""
+    while isinstance(items, list | tuple) and items:
+        items = items[0]
+    return isinstance(items, numbers.Number | str | list | tuple)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, tf.Tensor | np.ndarray)
+
+
+def _tensors(nest: Any) -> list[Any]:
+    return [tensor for tensor in tf.nest.flatten(nest) if tensor is not None]
+
+
+def _lengths(nest: Any) -> list[int]:
+    return [int(tensor.shape[0]) for tensor in _tensors(nest) if tensor.shape.rank]
+
+
+def _cut(tensor: Any, start: int, stop: int) -> Any:
+    if isinstance(tensor, tf.SparseTensor):
+        rest = list(tensor.shape[1:])
+        return tf.sparse.slice(tensor, [start] + [0] * len(rest), [stop - start, *rest])
+    return tensor[start:stop]

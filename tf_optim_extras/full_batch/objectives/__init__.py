@@ -1,0 +1,1 @@
+"""A user's function or model as a function of one vector."""

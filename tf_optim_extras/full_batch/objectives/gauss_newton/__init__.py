@@ -1,0 +1,1 @@
+"""Losses that are a sum over a model's outputs, and those outputs' Jacobians."""

@@ -1,0 +1,1 @@
+"""One runner for each family of optimizers, and what drives them."""

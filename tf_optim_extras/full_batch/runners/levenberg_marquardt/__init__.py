@@ -1,0 +1,1 @@
+"""Runs `LevenbergMarquardt`: plans the Jacobian, builds linear models, iterates."""

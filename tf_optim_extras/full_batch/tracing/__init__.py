@@ -1,0 +1,1 @@
+"""Tracing an objective, and choosing how it runs."""

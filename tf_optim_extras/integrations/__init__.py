@@ -1,0 +1,1 @@
+"""Adapters for other packages. Each is imported only on request."""

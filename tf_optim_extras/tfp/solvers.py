@@ -1,0 +1,124 @@
+"""TensorFlow Probability's BFGS and L-BFGS, for Keras models."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tf_optim_extras import _checks
+from tf_optim_extras.numerics.flatten import Layout
+from tf_optim_extras.optimizers.quasi_newton.methods import check_matrix_size
+from tf_optim_extras.tfp.base import TFPSolver
+from tf_optim_extras.tfp.methods import TFPBFGS, TFPLBFGS, Method
+
+
+class BFGSOptimizer(TFPSolver):
+    """Runs `tfp.optimizer.bfgs_minimize` on a model's trainable weights.
+
+    Call its `minimize`, or pass it to `minimize` or `fit_full_batch`. It is not
+    a Keras optimizer: `BFGS` is one, is faster, and can be saved and resumed.
+
+    Args:
+        max_iterations: the budget of each run.
+        tolerance: the default for TFP's `tolerance` (on the largest gradient
+            entry), `x_tolerance` and `f_relative_tolerance`. At 1e-8 or below, the
+            last two end a run only if a restart with rescaled unknowns confirms it.
+        bfgs_kwargs: TFP's keyword arguments, such as those tolerances or
+            `initial_inverse_hessian_estimate`. They override the two above.
+        trace_function: "auto" traces the run, or warns and runs eagerly if the
+            loss cannot be traced. True demands a trace, and False runs eagerly.
+        jit_compile: "auto" tries XLA if the budget is at least 1,000
+            iterations. True demands XLA, and False skips it.
+        verbose: show a progress bar. "auto" shows it in a terminal or notebook.
+        max_matrix_bytes: refuse a larger inverse Hessian. The default allows
+            16,384 float64 parameters. TFP's update needs several such matrices.
+
+    Example:
+
+    >>> x = tf.Variable([1.0, 2.0], dtype="float64")
+    >>> solver = toe.BFGSOptimizer(trace_function=False)
+    >>> x = solver.minimize(lambda x: tf.reduce_sum(tf.cosh(x)), x)
+    >>> solver.result.status, round(solver.result.loss, 6)
+    ('converged', 2.0)
+    """
+
+    _kwargs_name = "bfgs_kwargs"
+    bfgs_kwargs: dict[str, Any]
+
+    def __init__(
+        self,
+        max_iterations: int = 50,
+        tolerance: float = 1e-8,
+        bfgs_kwargs: Mapping[str, Any] | None = None,
+        trace_function: bool | str = "auto",
+        *,
+        jit_compile: bool | str = "auto",
+        verbose: bool | str = "auto",
+        max_matrix_bytes: int = 2**31,
+    ) -> None:
+        super().__init__(
+            max_iterations, tolerance, bfgs_kwargs, trace_function, jit_compile, verbose
+        )
+        self.max_matrix_bytes = _checks.integer(
+            "max_matrix_bytes", max_matrix_bytes, at_least=1
+        )
+
+    def _method(self, layout: Layout, options: dict[str, Any]) -> Method:
+        size, dtype = layout.size, layout.dtype
+        check_matrix_size(size, dtype, self.max_matrix_bytes, "LBFGSOptimizer")
+        return TFPBFGS(size, dtype)
+
+
+class LBFGSOptimizer(TFPSolver):
+    """Runs `tfp.optimizer.lbfgs_minimize` on a model's trainable weights.
+
+    Call its `minimize`, or pass it to `minimize` or `fit_full_batch`. It is not
+    a Keras optimizer: `LBFGS` is one, is faster, and can be saved and resumed.
+
+    Args:
+        max_iterations: the budget of each run.
+        tolerance: the default for TFP's `tolerance` (on the largest gradient
+            entry), `x_tolerance` and `f_relative_tolerance`. At 1e-8 or below, the
+            last two end a run only if a restart with rescaled unknowns confirms it.
+        lbfgs_kwargs: TFP's keyword arguments, such as those tolerances or
+            `num_correction_pairs`. They override the two above.
+        trace_function: "auto" traces the run, or warns and runs eagerly if the
+            loss cannot be traced. True demands a trace, and False runs eagerly.
+        jit_compile: "auto" tries XLA if the budget is at least 1,000
+            iterations. True demands XLA, and False skips it.
+        verbose: show a progress bar. "auto" shows it in a terminal or notebook.
+
+    Example:
+
+    >>> x = np.linspace(-1, 1, 20, dtype="float32")[:, None]
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    >>> def loss(model, x, y):
+    ...     return tf.reduce_mean((model(x) - y) ** 2)
+    >>> solver = toe.LBFGSOptimizer(tolerance=1e-5, trace_function=False)
+    >>> model = solver.minimize(loss, model, args=(x, 3 * x + 1))
+    >>> solver.result.status, [round(w.item(), 3) for w in model.get_weights()]
+    ('converged', [3.0, 1.0])
+    """
+
+    _kwargs_name = "lbfgs_kwargs"
+    lbfgs_kwargs: dict[str, Any]
+
+    def __init__(
+        self,
+        max_iterations: int = 50,
+        tolerance: float = 1e-8,
+        lbfgs_kwargs: Mapping[str, Any] | None = None,
+        trace_function: bool | str = "auto",
+        *,
+        jit_compile: bool | str = "auto",
+        verbose: bool | str = "auto",
+    ) -> None:
+        super().__init__(
+            max_iterations,
+            tolerance,
+            lbfgs_kwargs,
+            trace_function,
+            jit_compile,
+            verbose,
+        )
+
+    def _method(self, layout: Layout, options: dict[str, Any]) -> Method:
+        return TFPLBFGS(layout.size, layout.dtype, options["num_correction_pairs"])
