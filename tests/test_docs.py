@@ -45,7 +45,7 @@ def test_the_reference_lists_each_public_name():
 def test_each_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"keras": keras, "np": np, "tf": tf, "toe": toe}
-    tests = doctest.DocTestFinder().find(getattr(toe, name), name, globs=names)
+    tests = doctest.DocTestFinder().find(getattr(toe, name), name, False, names)
     assert any(test.examples for test in tests if test.name == name)
     runner = doctest.DocTestRunner(verbose=False)
     assert not sum(runner.run(test).failed for test in tests)

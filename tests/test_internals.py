@@ -57,7 +57,7 @@ def test_compiled_losses_are_wrapped_only_inside_the_block():
 
 def test_a_layers_call_is_replaced_only_inside_the_block():
     layer = keras.layers.Identity()
-    with _internals.calling(layer, lambda x: 2 * x):
+    with _internals.replaced(layer, "call", lambda x: 2 * x):
         assert layer(tf.ones([1])) == 2
     assert layer(tf.ones([1])) == 1
 

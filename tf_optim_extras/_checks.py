@@ -6,13 +6,15 @@ import math
 import operator
 import signal
 import threading
+import types
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
 
 import keras
 import numpy as np
 import tensorflow as tf
+
+from tf_optim_extras._types import Nest, Switch, Variable
 
 PACKAGE = "tf_optim_extras"
 
@@ -54,8 +56,8 @@ def uninterrupted() -> Iterator[None]:
     ):
         yield
         return
-    pressed: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: pressed.append(arguments))
+    pressed: list[tuple[int, types.FrameType | None]] = []
+    signal.signal(signal.SIGINT, lambda number, frame: pressed.append((number, frame)))
     try:
         yield
     finally:
@@ -64,13 +66,13 @@ def uninterrupted() -> Iterator[None]:
             handler(*pressed[0])
 
 
-def describe_variable(variable: Any) -> str:
+def describe_variable(variable: Variable) -> str:
     """Return a variable's name and shape, since many share a name."""
     name = getattr(variable, "path", variable.name).removesuffix(":0")
     return f"{name!r} of shape {tuple(variable.shape)}"
 
 
-def unmasked(name: str, value: Any) -> Any:
+def unmasked(name: str, value: Nest) -> Nest:
     """Refuse a masked array with hidden entries, which a tensor would bring back."""
     if not isinstance(value, np.ma.MaskedArray):
         return value
@@ -83,7 +85,7 @@ def unmasked(name: str, value: Any) -> Any:
     return value.data
 
 
-def _number(name: str, value: Any, kind: str) -> int | float:
+def _number(name: str, value: object, kind: str) -> int | float:
     plain = value.numpy() if hasattr(value, "numpy") else value
     if isinstance(plain, np.ndarray | np.generic) and plain.ndim == 0:
         plain = plain.item()
@@ -97,7 +99,7 @@ def _number(name: str, value: Any, kind: str) -> int | float:
 
 def real(
     name: str,
-    value: Any,
+    value: object,
     *,
     above: float | None = None,
     at_least: float | None = None,
@@ -121,7 +123,7 @@ def real(
     )
 
 
-def integer(name: str, value: Any, *, at_least: int = 0) -> int:
+def integer(name: str, value: object, *, at_least: int = 0) -> int:
     """Return `value` as an int. Whole floats such as 1e4 are accepted."""
     number = _number(name, value, "an integer")
     if not math.isfinite(number) or number != int(number) or number < at_least:
@@ -132,7 +134,7 @@ def integer(name: str, value: Any, *, at_least: int = 0) -> int:
     return int(number)
 
 
-def choice(name: str, value: Any, options: Sequence[str]) -> str:
+def choice(name: str, value: object, options: Sequence[str]) -> str:
     """Return the one of `options` that `value` spells, in any letter case."""
     if isinstance(value, str) and value.lower() in options:
         return value.lower()
@@ -140,7 +142,7 @@ def choice(name: str, value: Any, options: Sequence[str]) -> str:
     raise ValueError(f"`{name}` must be one of {listed}. Received: {name}={value!r}")
 
 
-def switch(name: str, value: Any) -> bool | Literal["auto"]:
+def switch(name: str, value: object) -> Switch:
     """Return True, False or "auto"."""
     if isinstance(value, str) and value.lower() == "auto":
         return "auto"
@@ -151,7 +153,18 @@ def switch(name: str, value: Any) -> bool | Literal["auto"]:
     )
 
 
-def function(name: str, value: Any, signature: str) -> None:
+def matrix_size(size: int, dtype: tf.DType, limit: int, instead: str) -> None:
+    """Refuse a dense inverse Hessian of more than `limit` bytes."""
+    needed = size * size * dtype.size
+    if needed > limit:
+        raise ValueError(
+            f"A dense matrix for {size:,} {dtype.name} parameters takes {needed:,} "
+            f"bytes, above max_matrix_bytes={limit:,}. Use L-BFGS (`{instead}`), whose "
+            "memory is linear in the parameters, or raise `max_matrix_bytes`."
+        )
+
+
+def function(name: str, value: object, signature: str) -> None:
     """Require a callable. `signature` shows how it will be called."""
     if not callable(value):
         raise TypeError(
@@ -160,7 +173,7 @@ def function(name: str, value: Any, signature: str) -> None:
         )
 
 
-def not_legacy(name: str, value: Any) -> None:
+def not_legacy(name: str, value: object) -> None:
     """Refuse an object made with Keras 2 (`tf_keras`)."""
     homes = {kind.__module__.split(".")[0] for kind in type(value).__mro__}
     # Our schedules also pass for those of Keras 2.
@@ -169,6 +182,19 @@ def not_legacy(name: str, value: Any) -> None:
             f"`{name}` must be a Keras 3 object, but it is a legacy `tf_keras` "
             f"{type(value).__name__}. Build it with `import keras`, and unset "
             "TF_USE_LEGACY_KERAS if you reach Keras through `tf.keras`."
+        )
+
+
+def optimizer(value: object) -> None:
+    """Require a Keras 3 optimizer, or another object that the drivers can run."""
+    not_legacy("optimizer", value)
+    if isinstance(value, type) or not (
+        isinstance(value, keras.optimizers.Optimizer) or hasattr(value, "start_run")
+    ):
+        raise TypeError(
+            "`optimizer` must be an optimizer object, such as "
+            "`tf_optim_extras.LBFGS()` or `keras.optimizers.Adam()`. "
+            f"Received: optimizer={value!r}"
         )
 
 

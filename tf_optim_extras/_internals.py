@@ -14,6 +14,8 @@ import tensorflow as tf
 from tensorflow.python.framework import config, ops
 from tensorflow.python.ops import script_ops
 
+from tf_optim_extras._types import Concrete, NodeDef, Optimizer, Variable
+
 
 def in_xla() -> bool:
     """Whether the code being traced will be compiled by XLA."""
@@ -25,7 +27,7 @@ def ops_are_deterministic() -> bool:
     return config.is_op_determinism_enabled()
 
 
-def call_flat(concrete: Any, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+def call_flat(concrete: Concrete, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
     """Call a concrete function on its flat inputs, with handles for variables.
 
     Nothing is checked or recorded, which takes longer than a small program runs.
@@ -33,12 +35,12 @@ def call_flat(concrete: Any, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor
     return concrete.inference_fn.call_flat(*tensors, *concrete.captured_inputs)
 
 
-def function_graph() -> Any:
+def function_graph() -> tf.Graph:
     """Return an empty graph that captures the variables and tensors used in it."""
     return tf.__internal__.FuncGraph("loss")
 
 
-def python_function_of(token: str) -> Any:
+def python_function_of(token: str) -> object:
     """Return the function behind a live `tf.py_function` or `tf.numpy_function` op.
 
     If it cannot be found, the result is equal to that of no other token.
@@ -55,7 +57,7 @@ def python_function_of(token: str) -> Any:
     return function
 
 
-def custom_gradient_of(node: Any) -> str | None:
+def custom_gradient_of(node: NodeDef) -> str | None:
     """Return the name under which a `NodeDef`'s custom gradient is registered."""
     if node.op != "IdentityN" or "_gradient_op_type" not in node.attr:
         return None
@@ -80,7 +82,12 @@ def forget_gradient(name: str) -> None:
         ops._gradient_registry._registry.pop(name, None)
 
 
-def logits_of(tensor: Any) -> tf.Tensor | None:
+def trained_variables(optimizer: Optimizer) -> list[Variable]:
+    """Return the variables that the optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def logits_of(tensor: tf.Tensor) -> tf.Tensor | None:
     """Return the logits that Keras has attached to a sigmoid or softmax."""
     return getattr(tensor, "_keras_logits", None)
 
@@ -91,17 +98,16 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
 
 
 @contextlib.contextmanager
-def calling(layer: keras.Layer, function: Callable[..., Any]) -> Iterator[None]:
-    """Make a layer run `function` in place of its `call`."""
-    attributes = vars(layer)
-    original = attributes.get("call")
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute for a while, unseen by Keras's tracking."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
     try:
-        attributes["call"] = functools.wraps(layer.call)(function)
+        attributes[name] = value
         yield
     finally:
-        attributes.pop("call", None)
-        if original is not None:
-            attributes["call"] = original
+        attributes.pop(name, None)
+        attributes.update(before)
 
 
 def take_restored_epoch(model: keras.Model) -> int:
@@ -110,7 +116,7 @@ def take_restored_epoch(model: keras.Model) -> int:
     return epoch or 0
 
 
-def mask_of(tensor: Any) -> tf.Tensor | None:
+def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
     """Return the mask that Keras has attached to a tensor."""
     return getattr(tensor, "_keras_mask", None)
 

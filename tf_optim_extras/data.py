@@ -1,17 +1,18 @@
-"""What `model.fit` takes as data, read into tensors."""
+"""The one converter of the user's data into tensors."""
 
 import copy
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks
+from tf_optim_extras._types import Nest
 
 # A source of unknown length counts as endless beyond either of these.
 _MOST_BATCHES = 50_000
@@ -21,16 +22,16 @@ _MOST_BYTES = 2**32
 class Data(NamedTuple):
     """Nests of tensors. Absent parts are None."""
 
-    x: Any
-    y: Any
-    sample_weight: Any
+    x: Nest
+    y: Nest
+    sample_weight: Nest
 
     @property
     def rows(self) -> int:
         """The number of samples: the length of the longest tensor."""
         return max(_lengths(self), default=0)
 
-    def map(self, function: Any) -> "Data":
+    def map(self, function: Callable[[tf.Tensor], Nest]) -> "Data":
         """Apply `function` to each tensor."""
         return tf.nest.map_structure(lambda t: t if t is None else function(t), self)
 
@@ -60,7 +61,7 @@ class Data(NamedTuple):
         return len(lengths) == 1 and all(t.shape.rank for t in _tensors(self))
 
 
-def load(x: Any, y: Any, sample_weight: Any, argument: str) -> Data:
+def load(x: Nest, y: Nest, sample_weight: Nest, argument: str) -> Data:
     """Read arrays or a finite source of batches. `argument` names them in errors.
 
     As in `fit`, floating-point arrays take Keras's float type, and the batches
@@ -118,7 +119,7 @@ def hold_out(data: Data, fraction: float) -> tuple[Data, Data]:
     return data.cut(0, kept), data.cut(kept, data.rows)
 
 
-def with_class_weight(data: Data, class_weight: Any) -> Data:
+def with_class_weight(data: Data, class_weight: Mapping[int, float]) -> Data:
     """Weight each row by its class, as `fit` does. Classes not listed weigh 1."""
     if not isinstance(class_weight, Mapping) or not all(
         isinstance(label, numbers.Real | np.bool_) for label in class_weight
@@ -147,7 +148,7 @@ def with_class_weight(data: Data, class_weight: Any) -> Data:
     return data._replace(sample_weight=tf.constant(weights))
 
 
-def _is_source(x: Any) -> bool:
+def _is_source(x: Nest) -> bool:
     """Whether `x` yields batches, as datasets, generators and loaders do."""
     if isinstance(x, tf.data.Dataset | keras.utils.PyDataset):
         return True
@@ -156,13 +157,13 @@ def _is_source(x: Any) -> bool:
     return isinstance(x, Iterable) and not (array or plain)
 
 
-def _read(source: Any, argument: str) -> list[Data]:
+def _read(source: Nest, argument: str) -> list[Data]:
     endless = ValueError(
         f"`{argument}` is endless, or too long to tell, but a full batch needs an end. "
         "Remove `.repeat()`, use `.take(n)`, or declare the length with "
         "`tf.data.experimental.assert_cardinality`."
     )
-    batches: Iterable[Any] = source
+    batches: Iterable[Nest] = source
     known = False
     if isinstance(source, tf.data.Dataset):
         if source.cardinality() == tf.data.INFINITE_CARDINALITY:
@@ -185,7 +186,7 @@ def _read(source: Any, argument: str) -> list[Data]:
     return [_convert(part, argument, cast=False) for part in parts]
 
 
-def _copied(leaf: Any) -> Any:
+def _copied(leaf: Nest) -> Nest:
     """A loader may refill one buffer, whose memory even a tensor can share."""
     if isinstance(leaf, tf.Tensor):
         return tf.raw_ops.DeepCopy(x=leaf)
@@ -193,7 +194,7 @@ def _copied(leaf: Any) -> Any:
 
 
 def _join(batches: list[Data], argument: str) -> Data:
-    def join(*parts: Any) -> Any:
+    def join(*parts: Nest) -> Nest:
         if parts[0] is None:
             return None
         if isinstance(parts[0], tf.SparseTensor):
@@ -213,26 +214,69 @@ def _join(batches: list[Data], argument: str) -> Data:
     return tf.nest.map_structure(join, *batches)
 
 
-def _convert(parts: tuple[Any, Any, Any], argument: str, cast: bool) -> Data:
+def _convert(parts: tuple[Nest, Nest, Nest], argument: str, cast: bool) -> Data:
+    def convert(array: Nest, name: str) -> tf.Tensor:
+        plain = cast or not hasattr(array, "shape")
+        return to_tensor(array, name, keras.config.floatx() if plain else None)
+
+    return _each_array(convert, parts, argument)
+
+
+def _each_array(
+    function: Callable[[Nest, str], Nest], parts: tuple[Nest, Nest, Nest], argument: str
+) -> Data:
+    """Replace each array by `function(array, name)`. A list of numbers is one array."""
     if parts[0] is None:
         raise ValueError(f"`{argument}` holds no inputs. Received: None")
 
-    def convert(part: Any, name: str) -> Any:
+    def visit(part: Nest, name: str) -> Nest:
         if part is None:
             return None
         if isinstance(part, Mapping):
-            return {key: convert(value, name) for key, value in part.items()}
+            return {key: visit(value, name) for key, value in part.items()}
         if hasattr(part, "_fields"):
-            return type(part)(*(convert(item, name) for item in part))
+            return type(part)(*(visit(item, name) for item in part))
         if isinstance(part, list | tuple) and not _holds_only_numbers(part):
-            return tuple(convert(item, name) for item in part)
-        return to_tensor(part, name, cast or not hasattr(part, "shape"))
+            return tuple(visit(item, name) for item in part)
+        return function(part, name)
 
     names = Data._fields if argument == "x" else [argument] * 3
-    return Data(*map(convert, parts, names))
+    return Data(*map(visit, parts, names))
 
 
-def without_pandas(part: Any) -> Any:
+def sample(given: Data, count: int, seed: int) -> Data:
+    """Read at most `count` rows, in a random order. No others are copied."""
+
+    def indexable(array: Nest, name: str) -> Nest:
+        if isinstance(array, tf.RaggedTensor):
+            return array
+        if hasattr(array, "tocsr"):  # A SciPy sparse matrix.
+            return array.tocsr()
+        if isinstance(array, tf.SparseTensor) or not (rows := _array(array, name)).ndim:
+            raise TypeError(
+                f"`{name}` must hold arrays with one row per example. Pass any other "
+                "data as a batched `tf.data.Dataset`. "
+                f"Received: a {type(array).__name__}"
+            )
+        return rows
+
+    def take(array: Nest, name: str) -> tf.Tensor:
+        if isinstance(array, tf.RaggedTensor):
+            return tf.gather(array, chosen)
+        return to_tensor(array[chosen], name, keras.config.floatx())
+
+    arrays = _each_array(indexable, given, "x")
+    sizes = {array.shape[0] for array in _tensors(arrays)}
+    if len(sizes) != 1 or 0 in sizes:
+        raise ValueError(
+            "`x`, `y` and `sample_weight` must all have the same number of rows, and "
+            f"at least one. Received: arrays with {sorted(sizes)} rows"
+        )
+    chosen = np.random.default_rng(seed).permutation(sizes.pop())[:count]
+    return _each_array(take, arrays, "x")
+
+
+def _without_pandas(part: Nest) -> Nest:
     """Return a frame or series as an array. As in `fit`, a series is one column."""
     if not hasattr(part, "iloc"):
         return part
@@ -243,7 +287,7 @@ def without_pandas(part: Any) -> Any:
     return np.stack(columns, 1)
 
 
-class Columns(dict[Any, np.ndarray]):
+class Columns(dict[Hashable, np.ndarray]):
     """A frame's columns, by key or by attribute."""
 
     def __getattr__(self, name: str) -> np.ndarray:
@@ -255,15 +299,15 @@ class Columns(dict[Any, np.ndarray]):
         return self[name]
 
 
-def has_pandas(nest: Any) -> bool:
+def has_pandas(nest: Nest) -> bool:
     """Whether a nest holds a frame or a series."""
     return any(hasattr(leaf, "iloc") for leaf in tf.nest.flatten(nest))
 
 
-def with_plain_columns(nest: Any) -> Any:
+def with_plain_columns(nest: Nest) -> Nest:
     """Return a nest with a vector for each series, and `Columns` for each frame."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: Nest) -> Nest:
         if not hasattr(leaf, "iloc"):
             return leaf
         if leaf.ndim == 1:
@@ -273,7 +317,7 @@ def with_plain_columns(nest: Any) -> Any:
     return tf.nest.map_structure(convert, nest) if has_pandas(nest) else nest
 
 
-def _column(series: Any) -> np.ndarray:
+def _column(series: Nest) -> np.ndarray:
     """Return a nullable or categorical column as plain values, or NaN if missing."""
     dtype = getattr(series.dtype, "numpy_dtype", None)
     if dtype is None or dtype.kind not in "biuf":
@@ -290,47 +334,51 @@ def _numbers(array: np.ndarray) -> np.ndarray:
     return array.astype(keras.config.floatx())
 
 
-def to_tensor(part: Any, name: str = "x", cast: bool = True) -> Any:
-    """Return one array, frame or sparse matrix as `fit` would pass it to a model."""
+def _array(part: Nest, name: str) -> np.ndarray:
+    part = _checks.unmasked(name, part)
+    try:
+        return _numbers(np.asarray(_without_pandas(part)))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`{name}` must be a rectangular array of numbers, or all text. Encode "
+            f"other columns first, and fill in missing values ({error})."
+        ) from None
+
+
+def to_tensor(part: Nest, name: str, float_dtype: tf.DType | str | None) -> tf.Tensor:
+    """Convert one array, frame or sparse matrix. Floats take `float_dtype`, if any."""
     if hasattr(part, "tocoo"):  # A SciPy sparse matrix.
         coo = part.tocoo()
         indices = np.stack([coo.row, coo.col], 1).astype("int64")
         part = tf.sparse.reorder(tf.SparseTensor(indices, coo.data, coo.shape))
     if not tf.is_tensor(part):
-        part = _checks.unmasked(name, part)
-        try:
-            part = _numbers(np.asarray(without_pandas(part)))
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"`{name}` must be a rectangular array of numbers, or all text. Encode "
-                f"other columns first, and fill in missing values ({error})."
-            ) from None
+        part = _array(part, name)
     if not isinstance(part, tf.SparseTensor | tf.RaggedTensor):
         part = tf.convert_to_tensor(part)
-    cast = cast and part.dtype.is_floating
-    return tf.cast(part, keras.config.floatx()) if cast else part
+    cast = float_dtype is not None and part.dtype.is_floating
+    return tf.cast(part, float_dtype) if cast else part
 
 
-def _holds_only_numbers(items: Any) -> bool:
+def _holds_only_numbers(items: Nest) -> bool:
     """Whether a list is an array written out, and not a list of arrays."""
     while isinstance(items, list | tuple) and items:
         items = items[0]
     return isinstance(items, numbers.Number | str | list | tuple)
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, tf.Tensor | np.ndarray)
 
 
-def _tensors(nest: Any) -> list[Any]:
+def _tensors(nest: Nest) -> list[tf.Tensor]:
     return [tensor for tensor in tf.nest.flatten(nest) if tensor is not None]
 
 
-def _lengths(nest: Any) -> list[int]:
+def _lengths(nest: Nest) -> list[int]:
     return [int(tensor.shape[0]) for tensor in _tensors(nest) if tensor.shape.rank]
 
 
-def _cut(tensor: Any, start: int, stop: int) -> Any:
+def _cut(tensor: tf.Tensor, start: int, stop: int) -> Nest:
     if isinstance(tensor, tf.SparseTensor):
         rest = list(tensor.shape[1:])
         return tf.sparse.slice(tensor, [start] + [0] * len(rest), [stop - start, *rest])

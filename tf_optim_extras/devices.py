@@ -3,11 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_optim_extras import _checks, _internals
+from tf_optim_extras._types import Nest
 
 #: What to do about TensorFloat-32.
 TF32_ADVICE = (
@@ -21,14 +22,14 @@ def has_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
-def beside(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
+def beside(variable: tf.Variable) -> contextlib.AbstractContextManager[object]:
     """Place new ops and variables on a variable's device, unless a strategy does."""
     if getattr(variable, "distribute_strategy", None) is not None:
         return contextlib.nullcontext()
     return tf.device(variable.device)
 
 
-def summed(strategy: tf.distribute.Strategy, per_replica: Any) -> tf.Tensor:
+def summed(strategy: tf.distribute.Strategy, per_replica: Nest) -> tf.Tensor:
     """Return the sum over the replicas on the first one's device, not on the host."""
     with tf.device(strategy.extended.worker_devices[0]):
         return strategy.reduce("sum", per_replica, axis=None)
@@ -42,7 +43,7 @@ def has_xla() -> bool:
     return tf.test.is_built_with_xla() and not plugged_in
 
 
-def suits_xla(layers: Sequence[Any]) -> bool:
+def suits_xla(layers: Sequence[keras.Layer]) -> bool:
     """Whether `jit_compile="auto"` may try XLA. These are Keras's reasons not to."""
     supported = all(layer.supports_jit for layer in layers)
     return supported and has_xla() and not _internals.ops_are_deterministic()

@@ -1,11 +1,14 @@
 """What a full-batch run reports."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from tf_optim_extras import plots
 
-Status = Literal["converged", "max_iterations", "stalled", "non_finite", "stopped"]
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+StatusName = Literal["converged", "max_iterations", "stalled", "non_finite", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Result:
     """
 
     method: str
-    status: Status
+    status: StatusName
     message: str
     loss: float
     gradient_norm: float
@@ -56,7 +59,7 @@ class Result:
             f"  evaluations    {self.evaluations}"
         )
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the loss and its named terms by iteration, and return the axes."""
         ax = plots.axes(ax)
         count = len(self.history.get("loss", []))

@@ -7,23 +7,15 @@ import tf_optim_extras as toe
 from tests.contract.table import OPTIMIZERS, SOLVERS, compiled, each
 from tests.gpu_kernels import assert_runs_on_a_gpu
 from tests.helpers import regression, small_data, small_model
+from tests.problem.spies import Traced, stop_at_the_first_program
 from tf_optim_extras import devices
-from tf_optim_extras.full_batch.tracing import problem
-from tf_optim_extras.full_batch.tracing.outlines import all_nodes
-
-
-class Traced(Exception):
-    """Carries a loop's graph out of the driver, before it is run."""
+from tf_optim_extras.problem.graphs import all_nodes
 
 
 @pytest.mark.slow
 @each(OPTIMIZERS + SOLVERS)
 def test_the_whole_loop_is_made_of_gpu_ops(entry, monkeypatch):
-    def trace(self, loop, fixed, args):
-        function = problem._program(loop, fixed, False).function
-        raise Traced(function.get_concrete_function(*args))
-
-    monkeypatch.setattr(problem.Problem, "_run", trace)
+    stop_at_the_first_program(monkeypatch)
     monkeypatch.setattr(devices, "has_gpu", lambda: True)
     optimizer = entry.make(**{"trace_function": True} if entry in SOLVERS else {})
     model = small_model(width=13)
@@ -39,19 +31,11 @@ def test_the_whole_loop_is_made_of_gpu_ops(entry, monkeypatch):
 @pytest.mark.parametrize(("method", "others"), [(toe.LBFGS, 0), (toe.SSBroyden, 1)])
 def test_the_loops_that_xla_waits_for(method, others, monkeypatch):
     """One over iterations and one over trials. A dense method also folds its matrix."""
-    run, traces = problem.Problem._run, []
-
-    def note(self, loop, fixed, args):
-        function = problem._program(loop, fixed, True).function
-        traces.append(function.get_concrete_function(*args))
-        return run(self, loop, fixed, args)
-
-    monkeypatch.setattr(problem.Problem, "_run", note)
+    stop_at_the_first_program(monkeypatch)
     model = small_model()
-    toe.minimize(
-        regression(model), model, method(), args=small_data(), max_iterations=1
-    )
-    ops = [node.op for node in all_nodes(traces[0].graph.as_graph_def())]
+    with pytest.raises(Traced) as caught:
+        toe.minimize(regression(model), model, method(), args=small_data())
+    ops = [node.op for node in all_nodes(caught.value.args[0].graph.as_graph_def())]
     assert sum(op.endswith(("While", "If")) for op in ops) == 2 + others
 
 

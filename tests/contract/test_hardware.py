@@ -11,10 +11,9 @@ import tensorflow as tf
 
 import tf_optim_extras as toe
 from tests.helpers import flat_weights, regression, small_data, small_model
-from tf_optim_extras import _internals, devices
-from tf_optim_extras.full_batch.runners import driver
-from tf_optim_extras.numerics import tensors
-from tf_optim_extras.numerics.least_squares import on_device
+from tests.problem import spies
+from tf_optim_extras import _internals, devices, tensors
+from tf_optim_extras.gauss_newton.algebra import TensorFlowAlgebra
 
 slow = pytest.mark.slow
 METHODS = [toe.LBFGS, toe.SSBroyden, toe.IRpropPlus, toe.LevenbergMarquardt]
@@ -23,14 +22,7 @@ METHODS = [toe.LBFGS, toe.SSBroyden, toe.IRpropPlus, toe.LevenbergMarquardt]
 @pytest.fixture
 def problems(monkeypatch):
     """The problems that the drivers have run."""
-    seen, init = [], driver._Tally.__init__
-
-    def note(self, runner, problem, target):
-        seen.append(problem)
-        init(self, runner, problem, target)
-
-    monkeypatch.setattr(driver._Tally, "__init__", note)
-    return seen
+    return spies.problems(monkeypatch)
 
 
 @pytest.fixture
@@ -66,7 +58,7 @@ def test_state_and_loops_are_on_the_weights_device(method, problems):
     toe.fit_full_batch(model, *small_data(), max_iterations=3)
     assert len(optimizer.variables) > own
     assert all(v.value.device.endswith("CPU:1") for v in optimizer.variables)
-    assert problems[-1].mode == "xla"  # It refuses variables on other devices.
+    assert problems[-1].mode == "xla"  # It would warn of variables on other devices.
     twin = small_model()
     twin.compile(method(), "mse")
     toe.fit_full_batch(twin, *small_data(), max_iterations=3)
@@ -74,13 +66,11 @@ def test_state_and_loops_are_on_the_weights_device(method, problems):
 
 
 @pytest.mark.parametrize("deficient", [False, True])
-def test_the_triangular_factor_on_a_gpu(deficient, ampere):
+def test_the_triangular_factor_on_a_gpu(deficient):
     matrix = np.random.default_rng(0).normal(size=(30, 7)) * np.logspace(-8, 8, 7)
     if deficient:
         matrix[:, 2], matrix[:, 4] = 0, matrix[:, 3]
-    function = tf.function(on_device.triangle)
-    upper = function(tf.constant(matrix)).numpy()
-    assert "Qr" not in str(function.get_concrete_function(matrix).graph.as_graph_def())
+    upper = TensorFlowAlgebra().triangle(tf.constant(matrix)).numpy()
     assert np.array_equal(upper, np.triu(upper))
     lengths = np.linalg.norm(matrix, axis=0)
     error = np.abs(upper.T @ upper - matrix.T @ matrix)

@@ -3,7 +3,7 @@ import pytest
 import scipy.optimize
 from sklearn.datasets import load_breast_cancer
 
-from tests.uncertainty.aids import newton_logistic
+from tests.fitting.aids import newton_logistic
 
 pytestmark = pytest.mark.slow
 

@@ -14,8 +14,8 @@ import tensorflow as tf
 import tf_optim_extras as toe
 from tests import hosted
 from tests.fits import fits
-from tests.full_batch.test_scaling import run
 from tests.mgh import PROBLEMS
+from tests.solver.test_scaling import run
 from tests.tfp.problems import MODES, SOLVERS, START
 
 pytestmark = pytest.mark.slow

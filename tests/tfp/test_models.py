@@ -6,10 +6,10 @@ import pytest
 import tensorflow as tf
 
 import tf_optim_extras as toe
-from tests.full_batch.spies import recordings
 from tests.helpers import flat_weights, small_data
+from tests.problem.spies import recordings
 from tests.tfp.problems import MODES, START, direct_tfp, rosenbrock
-from tf_optim_extras._checks import UsageWarning
+from tf_optim_extras import UsageWarning
 from tf_optim_extras.tfp import base as tfp_base
 
 EAGER = MODES["eager"]
@@ -116,9 +116,7 @@ def test_made_and_run_inside_an_xla_function(float64):
 )
 def test_mode_follows_the_budget(monkeypatch, budget, options, mode, stitch):
     problems = []
-    monkeypatch.setattr(
-        tfp_base, "drive", lambda _, problem, *a: problems.append(problem)
-    )
+    monkeypatch.setattr(tfp_base, "drive", lambda run, *_: problems.append(run.problem))
     toe.LBFGSOptimizer(budget, **options).minimize(rosenbrock, tf.Variable(START))
     assert problems[0].mode == mode
     ops = {

@@ -17,7 +17,7 @@ from tests.tfp.problems import (
     rosenbrock,
     solve,
 )
-from tf_optim_extras._checks import UsageWarning
+from tf_optim_extras import UsageWarning
 
 EAGER = MODES["eager"]
 reference = functools.cache(direct_tfp)

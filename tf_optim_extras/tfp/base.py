@@ -1,34 +1,33 @@
 """What `BFGSOptimizer` and `LBFGSOptimizer` have in common."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks, _internals
-from tf_optim_extras.full_batch.objectives.arguments import as_tuple
-from tf_optim_extras.full_batch.objectives.objective import Objective
-from tf_optim_extras.full_batch.objectives.variables import collect, layers_in
-from tf_optim_extras.full_batch.runners.driver import drive
-from tf_optim_extras.full_batch.runners.registry import FAMILIES, Family
-from tf_optim_extras.full_batch.runners.task import Options, Reports, Task
-from tf_optim_extras.full_batch.tracing.problem import Problem
-from tf_optim_extras.numerics.flatten import Layout
+from tf_optim_extras._types import Nest, Switch, UserFunction
+from tf_optim_extras.drivers.loop import Options, Reports, drive
+from tf_optim_extras.problem.arguments import as_tuple
+from tf_optim_extras.problem.objective import Objective
 from tf_optim_extras.result import Result
+from tf_optim_extras.solver.protocol import Run, StateVariables, Task
 from tf_optim_extras.tfp import options as tfp_options
-from tf_optim_extras.tfp.iteration import SolverSpec
-from tf_optim_extras.tfp.methods import Method
-from tf_optim_extras.tfp.runner import TFPRunner
+from tf_optim_extras.tfp.methods import Algorithm
+from tf_optim_extras.tfp.options import Keywords
+from tf_optim_extras.tfp.steps import TFPSteps
 from tf_optim_extras.tfp.stitching import layout_of
 from tf_optim_extras.tfp.traced import TracedRuns
+from tf_optim_extras.variables import Layout, collect, layers_in
 
 #: The least budget for which "auto" uses XLA, which is about where it pays.
 XLA_ITERATIONS = 1000
 
 Model = TypeVar("Model")
-Callback = TypeVar("Callback", bound=Callable[..., Any])
+Callback = TypeVar("Callback", bound=Callable[..., object])
 
 
 class TFPSolver:
@@ -40,10 +39,10 @@ class TFPSolver:
         self,
         max_iterations: int,
         tolerance: float,
-        kwargs: Mapping[str, Any] | None,
-        trace_function: bool | str,
-        jit_compile: bool | str,
-        verbose: bool | str,
+        kwargs: Mapping[str, object] | None,
+        trace_function: Switch,
+        jit_compile: Switch,
+        verbose: Switch,
     ) -> None:
         kwargs = {} if kwargs is None else kwargs
         self.max_iterations = _checks.integer("max_iterations", max_iterations)
@@ -56,7 +55,7 @@ class TFPSolver:
         self.jit_compile = _checks.switch("jit_compile", jit_compile)
         self.verbose = _checks.switch("verbose", 1 if verbose == 2 else verbose)
         self._compilation(self.jit_compile, self.max_iterations)
-        self._callbacks: list[Callable[..., Any]] = []
+        self._callbacks: list[Callable[..., object]] = []
         self._result: Result | None = None
         self._traced: TracedRuns | None = None
 
@@ -103,7 +102,7 @@ class TFPSolver:
         return fn
 
     def minimize(
-        self, loss_func: Callable[..., Any], model: Model, *, args: Sequence[Any] = ()
+        self, loss_func: UserFunction, model: Model, *, args: Sequence[Nest] = ()
     ) -> Model:
         """Minimise `loss_func(model, *args)`, and set `result`.
 
@@ -135,7 +134,7 @@ class TFPSolver:
         return model
 
     def _minimize(
-        self, loss_func: Callable[..., Any], model: Any, args: Sequence[Any]
+        self, loss_func: UserFunction, model: Nest, args: Sequence[Nest]
     ) -> None:
         _checks.function("loss_func", loss_func, "loss_func(model, *args)")
         arguments, variables = as_tuple(args), collect(model, "model")
@@ -148,50 +147,40 @@ class TFPSolver:
                 lambda *a: loss_func(model, *a), layout, arguments, identity
             )
 
-        task = Task(variables, objective, layers=layers_in(model))
+        task = Task(variables, objective, budget, "auto", layers=layers_in(model))
         if not tf.executing_eagerly():
-            self._trace(task, budget)
+            self._trace(task)
             return
-        options = Options(self, budget, 1, self.jit_compile, self.verbose)
-        runner, problem = self._prepare(task, options, bool(self._callbacks))
-        reports = self._reports(model, runner, problem) if self._callbacks else None
-        self._result = drive(runner, problem, options, reports)
+        run = self._start(task)
+        reports = self._reports(model, run) if self._callbacks else None
+        drive(run, Options(self, budget, 1, self.verbose), reports)
 
-    def _solve(self, task: Task, options: Options) -> Result:
-        """Run for a full-batch driver, whose arguments prevail unless "auto"."""
+    def start_run(self, task: Task) -> Run:
+        """For the drivers: get ready to solve `task`, whose arguments prevail."""
         if self._callbacks:
             _checks.warn(
                 "Callbacks from `register_callback` run only in the solver's own "
                 "`minimize`. Here, pass functions as `callbacks`."
             )
-        for name in ("jit_compile", "verbose"):
-            if getattr(options, name) == "auto":
-                options = options._replace(**{name: getattr(self, name)})
-        runner, problem = self._prepare(task, options, task.reports is not None)
-        self._result = drive(runner, problem, options, task.reports)
-        return self._result
+        return self._start(task)
 
-    def _method(self, layout: Layout, options: dict[str, Any]) -> Method:
+    def _method(self, layout: Layout, options: Keywords) -> Algorithm:
         raise NotImplementedError
 
-    def _spec(
-        self, variables: list[Any], bounds: Any = None
-    ) -> tuple[SolverSpec, dict[str, Any]]:
-        name, layout = self._kwargs_name, Layout(variables)
+    def _checked(self, task: Task) -> tuple[Algorithm, Keywords]:
+        name, layout = self._kwargs_name, Layout(task.variables)
         options = tfp_options.resolve(name, getattr(self, name), self.tolerance)
         options |= tfp_options.provisional(getattr(self, name), float(self.tolerance))
-        if bounds or any(variable.constraint is not None for variable in variables):
+        if task.bounds or any(v.constraint is not None for v in task.variables):
             raise ValueError(
                 f"{type(self).__name__} cannot honour bounds or a constraint on a "
                 "variable. For bounds, use `tf_optim_extras.minimize` with `LBFGS`. "
                 "For other constraints, use `IRpropMinus`."
             )
         tfp_options.check_size(options, layout.size)
-        return SolverSpec(
-            self._method(layout, options), options["stopping_condition"]
-        ), options
+        return self._method(layout, options), options
 
-    def _compilation(self, jit_compile: bool | str, budget: int) -> bool | str:
+    def _compilation(self, jit_compile: Switch, budget: int) -> Switch:
         """Return the `jit_compile` of a run's `Problem`."""
         if jit_compile is True and not self.trace_function:
             raise ValueError(
@@ -204,35 +193,44 @@ class TFPSolver:
             return False
         return jit_compile
 
-    def _prepare(
-        self, task: Task, run: Options, watched: bool
-    ) -> tuple[TFPRunner, Problem]:
+    def _start(self, task: Task) -> Run:
         self._result = None
         if self._traced:
             self._traced.forget()
-        spec, options = self._spec(task.variables, run.bounds)
-        jit_compile = self._compilation(run.jit_compile, run.max_iterations)
-        objective = task.objective(layout_of(task.variables, jit_compile is False))
-        eager = task.eager or not self.trace_function
-        problem = Problem(
-            objective, jit_compile, eager, fixed_loss=run.fixed_loss, layers=task.layers
+        method, options = self._checked(task)
+        wanted = self.jit_compile if task.jit_compile == "auto" else task.jit_compile
+        task = task._replace(
+            jit_compile=self._compilation(wanted, task.max_iterations),
+            eager=task.eager or not self.trace_function,
         )
-        if self.trace_function is True and problem.trace.why_not_graph is not None:
-            raise ValueError(
-                "trace_function=True needs a loss that `tf.function` can trace. Pass "
-                f"trace_function=False to run it eagerly. {problem.trace.why_not_graph}"
+        layout = layout_of(task.variables, stitch=task.jit_compile is False)
+        with task.posed(layout) as problem:
+            if self.trace_function is True and problem.trace.why_not_graph is not None:
+                raise ValueError(
+                    "trace_function=True needs a loss that `tf.function` can trace. "
+                    "Pass trace_function=False to run it eagerly. "
+                    f"{problem.trace.why_not_graph}"
+                )
+            settings = tfp_options.settings(options, problem.epsilon)
+            solver = TFPSteps(method, settings, options["stopping_condition"])
+            state = tfp_options.first_state(options, solver, layout.read())
+            return Run(
+                type(self).__name__,
+                problem,
+                StateVariables.of(state, layout),
+                lambda: (solver, problem.loss),
+                close=functools.partial(setattr, self, "_result"),
             )
-        name, target = type(self).__name__, run.target_loss
-        return TFPRunner(name, spec, options, problem, watched, target), problem
 
-    def _reports(self, model: Any, runner: TFPRunner, problem: Problem) -> Reports:
-        reported = 0
+    def _reports(self, model: Nest, run: Run) -> Reports:
+        problem, reported, stalled = run.problem, 0, False
 
         def report(result: Result) -> bool:
-            nonlocal reported
+            nonlocal reported, stalled
+            stalled = result.status == "stalled"
             if result.iterations == reported:
                 return False
-            reported, state = result.iterations, runner.state
+            reported, state = result.iterations, run.store.read()
             loss = tf.cast(state.value, state.point.dtype)
             info = {"iter": state.iterations, "loss": loss, "grad": state.gradient}
             answers = [fn(model, info_dict=dict(info)) for fn in self._callbacks]
@@ -241,11 +239,7 @@ class TFPSolver:
         def finish() -> None:
             # An eager check after every iteration would cost more than the run.
             concrete = problem.trace.concrete
-            if (
-                concrete is not None
-                and reported
-                and runner.verdict().status != "stalled"
-            ):
+            if concrete is not None and reported and not stalled:
                 problem.refresh()
                 if problem.trace.concrete is not concrete:
                     _checks.warn(
@@ -256,17 +250,17 @@ class TFPSolver:
 
         return Reports(1, report, recheck=False, finish=finish)
 
-    def _trace(self, task: Task, budget: int) -> None:
+    def _trace(self, task: Task) -> None:
         if self._callbacks:
             _checks.eager("`minimize` with callbacks")
-        spec, options = self._spec(task.variables)
+        method, options = self._checked(task)
         jit_compile = self.jit_compile is True
         stitch = not (jit_compile or _internals.in_xla())
         objective = task.objective(layout_of(task.variables, stitch))
         self._traced = self._traced or TracedRuns()
-        self._traced.trace(spec, options, objective, budget, jit_compile)
+        self._traced.trace(method, options, objective, task.max_iterations, jit_compile)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_result": self.result, "_traced": None}
 
     def __repr__(self) -> str:
@@ -281,6 +275,3 @@ class TFPSolver:
             f"{self!r}, which runs through its `minimize` method. For `model.compile`, "
             "use the Keras optimizer `tf_optim_extras.LBFGS()` or `BFGS()`."
         )
-
-
-FAMILIES[TFPSolver] = Family(lambda task, run: run.optimizer._solve(task, run))

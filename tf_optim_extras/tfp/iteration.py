@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_optim_extras.numerics.quasi_newton.engine import PATIENCE, ROUNDING
-from tf_optim_extras.numerics.quasi_newton.rescaling import Scaling, unscaled
-from tf_optim_extras.numerics.tensors import (
+from tf_optim_extras.solver.protocol import PATIENCE, ROUNDING
+from tf_optim_extras.solver.rescaling import Scaling
+from tf_optim_extras.solver.statuses import Status, last_that_holds
+from tf_optim_extras.tensors import (
     Evaluation,
     count,
     dot,
@@ -17,19 +18,7 @@ from tf_optim_extras.numerics.tensors import (
     select,
     times,
 )
-from tf_optim_extras.tfp.methods import Iterate, Method
-
-RUNNING = 0
-SMALL_GRADIENT = 1
-SMALL_STEP = 2
-SMALL_RELATIVE_DECREASE = 3
-SMALL_DECREASE = 4
-DEFAULT_TOLERANCE = 5
-NO_LOWER_POINT = 6
-NON_FINITE = 7
-STOPPED = 8
-NOISY = 9
-UNBOUNDED = 10
+from tf_optim_extras.tfp.methods import Algorithm, Iterate
 
 #: Searches with fresh curvature that may follow a fruitless one.
 RETRIES = 3
@@ -40,15 +29,8 @@ _FLATTENED = 0.95
 Evaluate = Callable[[tf.Tensor], Evaluation]
 
 
-class SolverSpec(NamedTuple):
-    """The settings that shape the graph."""
-
-    method: Method
-    stopping_condition: Callable[..., Any] | None
-
-
 class TFPSettings(NamedTuple):
-    """The settings that are fed to it, under TFP's names."""
+    """A run's tolerances and limits, under TFP's names."""
 
     tolerance: tf.Tensor
     x_tolerance: tf.Tensor
@@ -83,52 +65,14 @@ class TFPState(NamedTuple):
     refuted: tf.Tensor  # Whether an ending has proved false. Default tolerances lapse.
 
 
-def initial(
-    point: tf.Tensor, curvature: tuple[tf.Tensor, ...], rescale: bool
-) -> TFPState:
-    """Return a state that awaits `restart`."""
-    real, whole = scalar(0.0), count(0)
-    return TFPState(
-        *(point, real, point, real, whole, curvature, whole, tf.constant(rescale)),
-        *(scalar(1.0), real, real, whole, whole, real, whole, whole),
-        *(unscaled(point), tf.constant(False)),
-    )
-
-
 def slack(settings: TFPSettings) -> tf.Tensor:
     """Return the relative decrease that refutes a default tolerance."""
     x, f = settings.default_x_tolerance, settings.default_f_relative_tolerance
     return 10 * tf.maximum(x, f)
 
 
-def restart(
-    spec: SolverSpec, settings: TFPSettings, state: TFPState, found: Evaluation
-) -> TFPState:
-    """Go on from `found`, with the curvature of `state`."""
-    # TFP holds the loss in the dtype of the weights.
-    value, norm = (
-        scalar(tf.cast(found.value, found.point.dtype)),
-        largest(found.gradient),
-    )
-    finite = tf.math.is_finite(value) & tf.math.is_finite(norm)
-    endings = [(norm <= settings.tolerance, SMALL_GRADIENT), (~finite, NON_FINITE)]
-    return state._replace(
-        point=found.point,
-        value=value,
-        gradient=found.gradient,
-        gradient_norm=norm,
-        status=with_stopping_condition(spec, _status(endings)),
-        ceiling=value,
-        lowest=value,
-        idle=count(0),
-        failures=count(0),
-        predicted=scalar(0.0),
-        scaling=state.scaling._replace(value=scalar(math.inf)),
-    )
-
-
 def search(
-    method: Method, settings: TFPSettings, evaluate: Evaluate, old: TFPState
+    method: Algorithm, settings: TFPSettings, evaluate: Evaluate, old: TFPState
 ) -> TFPState:
     """Run one line search. The status may be one that is yet to be confirmed."""
     unit, scale = old.unit, _scale(old)
@@ -190,16 +134,19 @@ def search(
     slow &= decrease <= slack(settings) * size
     slow |= within(decrease, settings.default_f_relative_tolerance * size, size)
     endings = [
-        (new.failures > RETRIES, NO_LOWER_POINT),
-        (slow, DEFAULT_TOLERANCE),
+        (new.failures > RETRIES, Status.NO_LOWER_POINT),
+        (slow, Status.SMALL_GAIN),
         # Going on would only creep along the edge of overflow.
-        (lower & ~wolfe & (value < -math.sqrt(method.dtype.max)), UNBOUNDED),
-        (within(decrease, settings.f_absolute_tolerance, size), SMALL_DECREASE),
-        (within(decrease, relative, size), SMALL_RELATIVE_DECREASE),
-        (within(distance, settings.x_tolerance, extent), SMALL_STEP),
-        (new.gradient_norm <= settings.tolerance, SMALL_GRADIENT),
+        (lower & ~wolfe & (value < -math.sqrt(method.dtype.max)), Status.UNBOUNDED),
+        (
+            within(decrease, settings.f_absolute_tolerance, size),
+            Status.SMALL_ABSOLUTE_DECREASE,
+        ),
+        (within(decrease, relative, size), Status.SMALL_DECREASE),
+        (within(distance, settings.x_tolerance, extent), Status.SMALL_STEP),
+        (new.gradient_norm <= settings.tolerance, Status.SMALL_GRADIENT),
     ]
-    new = new._replace(status=_status(endings))
+    new = new._replace(status=last_that_holds(*endings))
     return tf.cond(
         accepted & wolfe,
         lambda: new._replace(curvature=end.curvature, pairs=old.pairs + 1),
@@ -208,7 +155,7 @@ def search(
 
 
 def _reset(
-    method: Method,
+    method: Algorithm,
     state: TFPState,
     start: Iterate,
     accepted: tf.Tensor,
@@ -226,7 +173,7 @@ def _reset(
 
 
 def with_fresh_curvature(
-    method: Method, state: TFPState, length: tf.Tensor
+    method: Algorithm, state: TFPState, length: tf.Tensor
 ) -> TFPState:
     """Return to steepest descent, with a first step of about `length`."""
     norm = largest(_scale(state) * state.gradient)
@@ -248,19 +195,3 @@ def _power_of_two(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     bound = 2.0 ** (1000 if dtype == tf.float64 else 120)
     bits = tf.bitcast(tf.clip_by_value(value, 1 / bound, bound), tf.int64)
     return tf.bitcast(bits - bits % 2**52, tf.float64)
-
-
-def _status(endings: list[tuple[tf.Tensor, int]]) -> tf.Tensor:
-    status = count(RUNNING)
-    for holds, code in endings:  # Later entries win.
-        status = tf.where(holds, count(code), status)
-    return status
-
-
-def with_stopping_condition(spec: SolverSpec, status: tf.Tensor) -> tf.Tensor:
-    """Return `status`, or STOPPED if the user's condition ends a running run."""
-    if spec.stopping_condition is None:
-        return status
-    running, failed = status == RUNNING, status >= NO_LOWER_POINT
-    asked = tf.reduce_all(spec.stopping_condition(~running & ~failed, failed))
-    return tf.where(running & asked, count(STOPPED), status)

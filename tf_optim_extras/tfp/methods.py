@@ -2,13 +2,15 @@
 
 import functools
 import math
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from tf_optim_extras.numerics.tensors import count, dot, matvec, scalar, times
+from tf_optim_extras._types import Nest
+from tf_optim_extras.tensors import count, dot, matvec, scalar, times
 
 Function = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
@@ -38,7 +40,7 @@ class Outcome(NamedTuple):
 
 
 @functools.cache
-def _optimizers() -> Any:
+def _optimizers() -> types.ModuleType:
     with tf.init_scope():
         try:
             import tensorflow_probability as tfp
@@ -52,7 +54,7 @@ def _optimizers() -> Any:
 
 
 @functools.cache
-def _lbfgs_results() -> Any:
+def _lbfgs_results() -> type:
     """Return the class of TFP's L-BFGS state, which TFP does not export."""
     with tf.init_scope():
         return type(
@@ -62,7 +64,9 @@ def _lbfgs_results() -> Any:
         )
 
 
-def _outcome(results: Any, curvature: tuple[tf.Tensor, ...], start: Iterate) -> Outcome:
+def _outcome(
+    results: Nest, curvature: tuple[tf.Tensor, ...], start: Iterate
+) -> Outcome:
     end = Iterate(
         results.position, results.objective_value, results.objective_gradient, curvature
     )
@@ -160,7 +164,9 @@ class TFPLBFGS:
         """Return gᵀHg, for which the first of the two loops is enough."""
         steps, changes = at.curvature
 
-        def remove(i: tf.Tensor, rest: tf.Tensor, total: tf.Tensor) -> tuple[Any, ...]:
+        def remove(
+            i: tf.Tensor, rest: tf.Tensor, total: tf.Tensor
+        ) -> tuple[tf.Tensor, ...]:
             s, y = tf.gather(steps, i), tf.gather(changes, i)
             along = dot(s, rest)
             alpha = tf.math.divide_no_nan(along, dot(s, y))
@@ -175,4 +181,4 @@ class TFPLBFGS:
         return total + tf.math.divide_no_nan(dot(s, y), dot(y, y)) * dot(rest, rest)
 
 
-Method = TFPBFGS | TFPLBFGS
+Algorithm: TypeAlias = TFPBFGS | TFPLBFGS

@@ -1,17 +1,15 @@
 """The keyword arguments of TFP's solvers: checked, and turned into a run's start."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks
-from tf_optim_extras.full_batch.objectives.objective import Facts
-from tf_optim_extras.numerics.flatten import Layout, epsilon
-from tf_optim_extras.numerics.tensors import count, scalar
-from tf_optim_extras.tfp import iteration
-from tf_optim_extras.tfp.iteration import SolverSpec, TFPSettings, TFPState
+from tf_optim_extras.tensors import count, scalar
+from tf_optim_extras.tfp.iteration import TFPSettings, TFPState
+from tf_optim_extras.tfp.steps import TFPSteps
 
 _ESTIMATE = "initial_inverse_hessian_estimate"
 _TOLERANCES = "tolerance", "x_tolerance", "f_relative_tolerance", "f_absolute_tolerance"
@@ -27,7 +25,10 @@ _STARTS = (
 TOLERANCE = 1e-8
 _INHERITED = "x_tolerance", "f_relative_tolerance"
 
-_SHARED = {
+#: TFP's keyword arguments, by name.
+Keywords: TypeAlias = dict[str, Any]
+
+_SHARED: Keywords = {
     "f_absolute_tolerance": 0.0,
     "max_iterations": None,
     "max_line_search_iterations": 50,
@@ -35,13 +36,13 @@ _SHARED = {
     "stopping_condition": None,
     "name": None,
 }
-DEFAULTS: dict[str, dict[str, Any]] = {
+DEFAULTS: dict[str, Keywords] = {
     "bfgs_kwargs": _SHARED | {_ESTIMATE: None} | dict.fromkeys(_FLAGS, True),
     "lbfgs_kwargs": _SHARED | {"num_correction_pairs": 10},
 }
 
 
-def resolve(argument: str, given: Any, tolerance: Any) -> dict[str, Any]:
+def resolve(argument: str, given: object, tolerance: object) -> Keywords:
     """Return every option, with the checked entries of `given` over the defaults."""
     tolerance = _checks.real("tolerance", tolerance, at_least=0)
     if not isinstance(given, Mapping):
@@ -49,7 +50,7 @@ def resolve(argument: str, given: Any, tolerance: Any) -> dict[str, Any]:
             f"`{argument}` must be a dict of TFP's keyword arguments, or None. "
             f"Received: {argument}={given!r}"
         )
-    options = dict.fromkeys(_TOLERANCES, tolerance) | DEFAULTS[argument]
+    options: Keywords = dict.fromkeys(_TOLERANCES, tolerance) | DEFAULTS[argument]
     for key, value in given.items():
         if key in options:
             options[key] = _checked(key, f"{argument}[{key!r}]", value)
@@ -71,7 +72,7 @@ def resolve(argument: str, given: Any, tolerance: Any) -> dict[str, Any]:
     return options
 
 
-def provisional(given: Mapping[str, Any], tolerance: float) -> dict[str, float]:
+def provisional(given: Keywords, tolerance: float) -> dict[str, float]:
     """Return the options that set apart the tolerances which need confirming.
 
     A user who names one, or loosens `tolerance`, has asked for an early end.
@@ -83,7 +84,7 @@ def provisional(given: Mapping[str, Any], tolerance: float) -> dict[str, float]:
     return options
 
 
-def _checked(key: str, name: str, value: Any) -> Any:
+def _checked(key: str, name: str, value: object) -> object:
     if key in _TOLERANCES:
         return _checks.real(name, value, at_least=0)
     if key in _COUNTS:
@@ -125,17 +126,17 @@ def _require_positive_definite(matrix: np.ndarray) -> None:
     raise ValueError(f"`{_ESTIMATE}` is not {fault}, or leave it out.")
 
 
-def settings(options: dict[str, Any], layout: Layout, facts: Facts) -> TFPSettings:
+def settings(options: Keywords, precision: float) -> TFPSettings:
     """Return the settings that are fed to a run."""
     return TFPSettings(
         **{key: scalar(options[key]) for key in _TOLERANCES},
         **{f"default_{k}": scalar(options.get(f"default_{k}", 0)) for k in _INHERITED},
         max_line_search_iterations=count(options["max_line_search_iterations"]),
-        epsilon=scalar(max(layout.epsilon, epsilon(facts.dtype))),
+        epsilon=scalar(precision),
     )
 
 
-def check_size(options: dict[str, Any], size: int) -> None:
+def check_size(options: Keywords, size: int) -> None:
     """Refuse an initial matrix that does not fit `size` parameters."""
     matrix = options.get(_ESTIMATE)
     if matrix is not None and len(matrix) != size:
@@ -145,14 +146,12 @@ def check_size(options: dict[str, Any], size: int) -> None:
         )
 
 
-def initial_state(
-    options: dict[str, Any], spec: SolverSpec, point: tf.Tensor
-) -> TFPState:
-    """Return the state at `point`, before its first evaluation."""
-    matrix = options.get(_ESTIMATE)
-    if matrix is None:
-        curvature = spec.method.blank()
-    else:
-        curvature = (tf.constant(matrix.astype(point.dtype.as_numpy_dtype)),)
+def first_state(options: Keywords, solver: TFPSteps, point: tf.Tensor) -> TFPState:
+    """Return the state at `point`, with any inverse Hessian that the user has given."""
+    state = solver.init(point)
+    if (matrix := options.get(_ESTIMATE)) is not None:
+        state = state._replace(
+            curvature=(tf.constant(matrix.astype(point.dtype.as_numpy_dtype)),)
+        )
     rescale = options.get("scale_initial_inverse_hessian", True)
-    return iteration.initial(point, curvature, rescale)
+    return state._replace(rescale=tf.constant(rescale))

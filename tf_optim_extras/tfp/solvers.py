@@ -1,13 +1,13 @@
 """TensorFlow Probability's BFGS and L-BFGS, for Keras models."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from tf_optim_extras import _checks
-from tf_optim_extras.numerics.flatten import Layout
-from tf_optim_extras.optimizers.quasi_newton.methods import check_matrix_size
+from tf_optim_extras._types import Switch
 from tf_optim_extras.tfp.base import TFPSolver
-from tf_optim_extras.tfp.methods import TFPBFGS, TFPLBFGS, Method
+from tf_optim_extras.tfp.methods import TFPBFGS, TFPLBFGS, Algorithm
+from tf_optim_extras.tfp.options import Keywords
+from tf_optim_extras.variables import Layout
 
 
 class BFGSOptimizer(TFPSolver):
@@ -41,17 +41,17 @@ class BFGSOptimizer(TFPSolver):
     """
 
     _kwargs_name = "bfgs_kwargs"
-    bfgs_kwargs: dict[str, Any]
+    bfgs_kwargs: Keywords
 
     def __init__(
         self,
         max_iterations: int = 50,
         tolerance: float = 1e-8,
-        bfgs_kwargs: Mapping[str, Any] | None = None,
-        trace_function: bool | str = "auto",
+        bfgs_kwargs: Mapping[str, object] | None = None,
+        trace_function: Switch = "auto",
         *,
-        jit_compile: bool | str = "auto",
-        verbose: bool | str = "auto",
+        jit_compile: Switch = "auto",
+        verbose: Switch = "auto",
         max_matrix_bytes: int = 2**31,
     ) -> None:
         super().__init__(
@@ -61,9 +61,9 @@ class BFGSOptimizer(TFPSolver):
             "max_matrix_bytes", max_matrix_bytes, at_least=1
         )
 
-    def _method(self, layout: Layout, options: dict[str, Any]) -> Method:
+    def _method(self, layout: Layout, options: Keywords) -> Algorithm:
         size, dtype = layout.size, layout.dtype
-        check_matrix_size(size, dtype, self.max_matrix_bytes, "LBFGSOptimizer")
+        _checks.matrix_size(size, dtype, self.max_matrix_bytes, "LBFGSOptimizer")
         return TFPBFGS(size, dtype)
 
 
@@ -99,17 +99,17 @@ class LBFGSOptimizer(TFPSolver):
     """
 
     _kwargs_name = "lbfgs_kwargs"
-    lbfgs_kwargs: dict[str, Any]
+    lbfgs_kwargs: Keywords
 
     def __init__(
         self,
         max_iterations: int = 50,
         tolerance: float = 1e-8,
-        lbfgs_kwargs: Mapping[str, Any] | None = None,
-        trace_function: bool | str = "auto",
+        lbfgs_kwargs: Mapping[str, object] | None = None,
+        trace_function: Switch = "auto",
         *,
-        jit_compile: bool | str = "auto",
-        verbose: bool | str = "auto",
+        jit_compile: Switch = "auto",
+        verbose: Switch = "auto",
     ) -> None:
         super().__init__(
             max_iterations,
@@ -120,5 +120,5 @@ class LBFGSOptimizer(TFPSolver):
             verbose,
         )
 
-    def _method(self, layout: Layout, options: dict[str, Any]) -> Method:
+    def _method(self, layout: Layout, options: Keywords) -> Algorithm:
         return TFPLBFGS(layout.size, layout.dtype, options["num_correction_pairs"])

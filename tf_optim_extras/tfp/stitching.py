@@ -1,12 +1,12 @@
 """Flattening with `tf.dynamic_stitch`, as TensorFlow Probability's users do."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from tf_optim_extras import devices
-from tf_optim_extras.numerics.flatten import Layout
+from tf_optim_extras._types import Variable
+from tf_optim_extras.variables import Layout
 
 
 class _StitchedLayout(Layout):
@@ -15,7 +15,7 @@ class _StitchedLayout(Layout):
         return tf.ensure_shape(tf.dynamic_stitch(indices, parts), [self.size])
 
 
-def layout_of(variables: Sequence[Any], stitch: bool = False) -> Layout:
+def layout_of(variables: Sequence[Variable], stitch: bool = False) -> Layout:
     """Both give one vector, but XLA compiles a stitch in time that grows with it.
 
     A GPU would fetch a stitch's indices from the host in every evaluation.

@@ -2,28 +2,34 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
 from tf_optim_extras import devices
-from tf_optim_extras.full_batch.objectives.objective import Facts, Objective
-from tf_optim_extras.full_batch.tracing.traces import trace_function
-from tf_optim_extras.numerics.flatten import Layout
-from tf_optim_extras.numerics.tensors import Evaluation, count
+from tf_optim_extras.problem import programs
+from tf_optim_extras.problem.objective import LossInfo, Objective
 from tf_optim_extras.result import Result
-from tf_optim_extras.tfp import confirmation, ending, iteration
+from tf_optim_extras.solver import minimum
+from tf_optim_extras.solver.statuses import Status
+from tf_optim_extras.tensors import Evaluation, count, epsilon, number
 from tf_optim_extras.tfp import options as tfp_options
-from tf_optim_extras.tfp.iteration import RUNNING, SolverSpec, TFPSettings, TFPState
+from tf_optim_extras.tfp.iteration import TFPState
+from tf_optim_extras.tfp.methods import Algorithm
+from tf_optim_extras.tfp.options import Keywords
+from tf_optim_extras.tfp.steps import TFPSteps, blank_state
+from tf_optim_extras.variables import Layout
 
 #: A graph's history has a fixed size. It holds this many iterations at most.
 HISTORY_LENGTH = 100_000
+
+T = TypeVar("T")
 
 
 class _Record(NamedTuple):
     """Where one traced run leaves its outcome."""
 
-    settings: TFPSettings
+    solver: TFPSteps
     state: TFPState  # Of variables, without the curvature.
     names: tuple[str, ...]
     rows: tf.Variable
@@ -38,8 +44,8 @@ class TracedRuns:
 
     def trace(
         self,
-        spec: SolverSpec,
-        options: dict[str, Any],
+        method: Algorithm,
+        options: Keywords,
         objective: Objective,
         max_iterations: int,
         jit_compile: bool,
@@ -51,39 +57,44 @@ class TracedRuns:
             devices.warn_of_tf32()
 
         def evaluation(point: tf.Tensor) -> Evaluation:
-            found, facts = objective.evaluate(point, objective.args)
-            learned.append(facts)
+            found, info = objective.evaluate(point, objective.args)
+            learned.append(info)
             return found
 
-        evaluate = trace_function(
+        evaluate = programs.trace(
             evaluation, tf.TensorSpec([layout.size], layout.dtype)
         )
+        precision = max(layout.epsilon, epsilon(learned[0].dtype))
+
+        def solver() -> TFPSteps:
+            settings = tfp_options.settings(options, precision)
+            return TFPSteps(method, settings, options["stopping_condition"])
+
         record = _outside_graph(
-            lambda: _new_record(options, layout, learned[0], max_iterations)
+            lambda: _new_record(solver(), layout, learned[0], max_iterations)
         )
         self._records.append(record)
         terms, spare = len(record.names) - 1, record.rows.shape[0] - 1
 
         def run() -> None:
-            settings = tfp_options.settings(options, layout, learned[0])
+            steps = solver()
 
             def body(old: TFPState) -> list[TFPState]:
-                new, values = confirmation.iterate(spec, settings, evaluate, terms, old)
-                # The row of a fruitless search is overwritten or never read.
+                new, values = steps.iterate(evaluate, terms, old)
+                # The row of a step that is no iteration is overwritten or never read.
                 place = tf.reshape(tf.minimum(old.iterations, spare), [1, 1])
                 row = tf.concat([new.value[None], values], 0)
                 record.rows.scatter_nd_update(place, row[None])
                 return [new]
 
-            state = tfp_options.initial_state(options, spec, layout.read())
-            state = iteration.restart(spec, settings, state, evaluate(state.point))
-            (state,) = tf.while_loop(
-                lambda s: (s.status == RUNNING) & (s.iterations < max_iterations),
-                body,
-                [state._replace(evaluations=count(1))],
-                parallel_iterations=1,
-            )
-            state = ending.examine(settings, evaluate, state)
+            def go_on(state: TFPState) -> tf.Tensor:
+                running = (state.status == Status.RUNNING) & (
+                    state.iterations < max_iterations
+                )
+                return running | (state.status == Status.UNEVALUATED)
+
+            first = tfp_options.first_state(options, steps, layout.read())
+            (state,) = tf.while_loop(go_on, body, [first], parallel_iterations=1)
             layout.write(state.point)
             tf.nest.map_structure(
                 lambda variable, value: variable.assign(value),
@@ -93,7 +104,7 @@ class TracedRuns:
             self._last.assign(len(self._records) - 1)
 
         if jit_compile:
-            tf.function(run, jit_compile=True, autograph=False)()
+            programs.trace(run, xla=True)()
         else:
             run()
 
@@ -106,16 +117,16 @@ class TracedRuns:
         last = int(self._last.numpy())
         if last < 0:
             return None
-        settings, variables, names, rows = self._records[last]
+        solver, variables, names, rows = self._records[last]
         state = tf.nest.map_structure(tf.convert_to_tensor, variables)
         columns = rows.numpy()[:-1][: int(state.iterations)].T.tolist()
-        verdict = ending.judge(settings, state)
+        ending = minimum.ending_of(solver, state, number(solver.settings.epsilon))
         if devices.uses_tf32(state.point.dtype):
-            verdict = verdict.under_tf32()
+            ending = ending.under_tf32()
         return Result(
             method,
-            verdict.status,
-            verdict.message,
+            ending.name,
+            ending.message,
             loss=float(state.value),
             gradient_norm=float(state.gradient_norm),
             iterations=int(state.iterations),
@@ -125,13 +136,13 @@ class TracedRuns:
 
 
 def _new_record(
-    options: dict[str, Any], layout: Layout, facts: Facts, max_iterations: int
+    solver: TFPSteps, layout: Layout, info: LossInfo, max_iterations: int
 ) -> _Record:
-    names = ("loss", *facts.term_names)
+    names = ("loss", *info.term_names)
     length = min(max_iterations, HISTORY_LENGTH) + 1
-    state = iteration.initial(tf.zeros([layout.size], layout.dtype), (), True)
+    state = blank_state(tf.zeros([layout.size], layout.dtype), ())
     return _Record(
-        tfp_options.settings(options, layout, facts),
+        solver,
         tf.nest.map_structure(_variable, state),
         names,
         _variable(tf.zeros([length, len(names)], tf.float64)),
@@ -142,7 +153,7 @@ def _variable(value: tf.Tensor) -> tf.Variable:
     return tf.Variable(value, trainable=False)
 
 
-def _outside_graph(create: Callable[[], Any]) -> Any:
+def _outside_graph(create: Callable[[], T]) -> T:
     """Call `create` eagerly, in a thread that knows nothing of the current trace.
 
     Even in `tf.init_scope`, only a function's first trace may create variables.

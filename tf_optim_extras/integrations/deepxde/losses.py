@@ -5,21 +5,21 @@ run its Python code again, and the drivers notice when its constants change.
 """
 
 import math
-from typing import Any
 
 import deepxde as dde
 import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras.activations import plain_tanh
-from tf_optim_extras.full_batch.objectives.variables import layers_in
-from tf_optim_extras.full_batch.tracing.recording import trace_function
+from tf_optim_extras._types import Args, Nest
+from tf_optim_extras.problem import programs
+from tf_optim_extras.problem.activations import plain_tanh
+from tf_optim_extras.variables import layers_in
 
 #: Conditions whose error is one output minus a known value, row by row.
 _ON_VALUES = (dde.icbc.DirichletBC, dde.icbc.IC, dde.icbc.PointSetBC)
 
 
-def batch_of(model: Any) -> tuple[Any, Any, Any]:
+def batch_of(model: dde.Model) -> Args:
     """Return the inputs, targets and auxiliary variables in training."""
     state = model.train_state
     return state.X_train, state.y_train, state.train_aux_vars
@@ -28,23 +28,23 @@ def batch_of(model: Any) -> tuple[Any, Any, Any]:
 class _Function:
     """Calling it runs `compute` in a graph, which DeepXDE's derivatives need."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: dde.Model) -> None:
         self.model = model
 
-    def args(self) -> tuple[Any, ...]:
+    def args(self) -> Args:
         """Return the arguments for the model's present training data."""
         return batch_of(self.model)
 
-    def compute(self, *args: Any) -> Any:
+    def compute(self, *args: Nest) -> Nest:
         raise NotImplementedError
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Nest) -> Nest:
         if tf.executing_eagerly():
 
-            def call() -> Any:
+            def call() -> Nest:
                 return self(*tf.nest.map_structure(_as_tensor, args))
 
-            return trace_function(call)()
+            return programs.trace(call)()
         try:
             with plain_tanh(layers_in(self.model.net), dde.backend.tanh):
                 return self.compute(*args)
@@ -55,7 +55,7 @@ class _Function:
 class WeightedLoss(_Function):
     """The sum of the model's weighted losses, and each as a named term."""
 
-    def compute(self, *batch: Any) -> Any:
+    def compute(self, *batch: Nest) -> Nest:
         losses = self.model.outputs_losses_train.python_function(*batch)[1]
         return tf.reduce_sum(losses), _named(tf.unstack(losses))
 
@@ -63,7 +63,7 @@ class WeightedLoss(_Function):
 class _Errors(_Function):
     """What any kind of data hands to its loss function, as blocks of residuals."""
 
-    def compute(self, *args: Any) -> dict[str, tf.Tensor]:
+    def compute(self, *args: Nest) -> dict[str, tf.Tensor]:
         errors, weights = self.errors(*args), self.model.loss_weights
         weights = tf.constant(1.0, "float64") if weights is None else weights
         roots = tf.sqrt(tf.convert_to_tensor(weights, dtype_hint=tf.float64))
@@ -71,7 +71,7 @@ class _Errors(_Function):
         pairs = zip(roots, errors, strict=True)
         return _named([tf.cast(root, error.dtype) * error for root, error in pairs])
 
-    def errors(self, *batch: Any) -> list[tf.Tensor]:
+    def errors(self, *batch: Nest) -> list[tf.Tensor]:
         model, errors = self.model, []
         inputs, targets, model.net.auxiliary_vars = batch
 
@@ -92,7 +92,7 @@ class _PointwiseErrors(_Errors):
     `least_squares` that a row of errors depends on one point only.
     """
 
-    def args(self) -> tuple[Any, ...]:
+    def args(self) -> Args:
         data, (points, _, auxiliary) = self.model.data, batch_of(self.model)
         ends = np.cumsum([0, *data.num_bcs]).tolist()
         known = []
@@ -104,7 +104,7 @@ class _PointwiseErrors(_Errors):
         inside = slice(ends[-1], None)
         return points[inside], None if auxiliary is None else auxiliary[inside], known
 
-    def errors(self, *args: Any) -> list[tf.Tensor]:
+    def errors(self, *args: Nest) -> list[tf.Tensor]:
         (inside, auxiliary, known), net, data = args, self.model.net, self.model.data
         errors, known, first = [], iter(known), 0
         if data.pde is not None:
@@ -127,7 +127,7 @@ class _PointwiseErrors(_Errors):
         return errors
 
 
-def residuals_of(model: Any) -> _Errors:
+def residuals_of(model: dde.Model) -> _Errors:
     """Return residuals whose mean squares are the model's present training losses."""
     pointwise = type(model.data) in (dde.data.PDE, dde.data.TimePDE)
     terms = WeightedLoss(model)(*batch_of(model))[1]
@@ -152,9 +152,9 @@ def residuals_of(model: Any) -> _Errors:
     ) from cause
 
 
-def _as_tensor(leaf: Any) -> Any:
+def _as_tensor(leaf: Nest) -> Nest:
     return None if leaf is None else tf.constant(np.asarray(leaf))
 
 
-def _named(items: Any) -> dict[str, Any]:
+def _named(items: Nest) -> dict[str, Nest]:
     return {f"term_{place}": item for place, item in enumerate(items)}

@@ -3,19 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import deepxde as dde
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_optim_extras import _checks
-from tf_optim_extras.full_batch.least_squares import least_squares
-from tf_optim_extras.full_batch.minimize import minimize
-from tf_optim_extras.full_batch.runners.registry import check_options
+from tf_optim_extras._types import Optimizer, Switch, VariableBounds
+from tf_optim_extras.drivers.functions import least_squares, minimize
+from tf_optim_extras.drivers.options import check_options
+from tf_optim_extras.gauss_newton.optimizer import LevenbergMarquardt
 from tf_optim_extras.integrations.deepxde import losses
-from tf_optim_extras.optimizers.levenberg_marquardt import LevenbergMarquardt
-from tf_optim_extras.optimizers.quasi_newton.base import QuasiNewton
+from tf_optim_extras.quasi_newton.optimizer import QuasiNewton
 from tf_optim_extras.result import Result
 
 _METHODS = QuasiNewton, LevenbergMarquardt
@@ -24,15 +24,15 @@ _PATIENT, _PATIENT_PERIOD = (dde.callbacks.Timer, dde.callbacks.EarlyStopping), 
 
 
 def train(
-    model: Any,
-    optimizer: Any = None,
+    model: dde.Model,
+    optimizer: Optimizer | None = None,
     *,
     max_iterations: int | None = None,
-    callbacks: Sequence[Any] = (),
+    callbacks: Sequence[dde.callbacks.Callback] = (),
     display_every: int = 100,
-    bounds: Sequence[tuple[Any, Any, Any]] | None = None,
+    bounds: VariableBounds | None = None,
     target_loss: float | None = None,
-    jit_compile: bool | str = "auto",
+    jit_compile: Switch = "auto",
     verbose: bool = True,
 ) -> Result:
     """Train a compiled `dde.Model`, in place of its own `train`.
@@ -70,9 +70,8 @@ def train(
     _check_model(model)
     if optimizer is None and isinstance(model.opt_name, _METHODS):
         optimizer = model.opt_name
-    options = check_options(
-        optimizer, max_iterations, 1, jit_compile, False, target_loss=target_loss
-    )
+    options = check_options(optimizer, max_iterations, 1, False, target_loss)
+    jit_compile = _checks.switch("jit_compile", jit_compile)
     if not isinstance(options.optimizer, _METHODS):
         raise TypeError(
             "`optimizer` must be LBFGS, BFGS, SSBFGS, SSBroyden or LevenbergMarquardt. "
@@ -118,7 +117,11 @@ class _Hooks:
     """What `dde.Model.train` does around its steps, for many iterations at a time."""
 
     def __init__(
-        self, model: Any, callbacks: list[Any], display_every: int, verbose: bool
+        self,
+        model: dde.Model,
+        callbacks: list[dde.callbacks.Callback],
+        display_every: int,
+        verbose: bool,
     ) -> None:
         for callback in callbacks:
             if not isinstance(callback, dde.callbacks.Callback):
@@ -130,7 +133,7 @@ class _Hooks:
         #: The most iterations that may pass between two turns of the callbacks.
         self.stretch = math.gcd(display_every, *map(_period, callbacks))
         self._done = 0
-        self._boundary: Any = ()
+        self._boundary: ArrayLike = ()
         self.callbacks = model.callbacks = dde.callbacks.CallbackList(callbacks)
         self.callbacks.set_model(model)
         model.stop_training = False
@@ -197,7 +200,7 @@ class _Hooks:
             dde.display.training_display.summary(self._model.train_state)
 
 
-def _period(callback: Any) -> int:
+def _period(callback: dde.callbacks.Callback) -> int:
     """Return how many iterations apart a callback acts."""
     if type(callback) in _PATIENT:
         return _PATIENT_PERIOD
@@ -216,7 +219,7 @@ def _joined(results: list[Result]) -> Result:
     )
 
 
-def _check_model(model: Any) -> None:
+def _check_model(model: dde.Model) -> None:
     if dde.backend.backend_name != "tensorflow":
         raise ValueError(
             "`train` needs DeepXDE's `tensorflow` backend, but the backend is "

@@ -1,0 +1,1 @@
+"""The calls that run an optimizer on all the data, and their one loop."""

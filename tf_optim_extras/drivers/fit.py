@@ -1,0 +1,211 @@
+"""The driver for a compiled Keras model."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+
+import keras
+import tensorflow as tf
+
+from tf_optim_extras import _checks, _internals
+from tf_optim_extras._types import Nest, Optimizer, Switch, VariableBounds
+from tf_optim_extras.data import Data, hold_out, load, with_class_weight
+from tf_optim_extras.drivers import keras_callbacks
+from tf_optim_extras.drivers.epochs import Epochs, Metrics
+from tf_optim_extras.drivers.loop import solve
+from tf_optim_extras.drivers.options import check_options
+from tf_optim_extras.drivers.training_mode import warn_of_inference_mode
+from tf_optim_extras.problem.batches import SplitLoss, model_objective
+from tf_optim_extras.problem.bounds import box_of, moved_into
+from tf_optim_extras.result import Result
+from tf_optim_extras.solver.protocol import Method, Task, Training
+from tf_optim_extras.variables import Layout, collect
+
+
+def fit_full_batch(
+    model: keras.Model,
+    x: Nest,
+    y: Nest = None,
+    *,
+    sample_weight: Nest = None,
+    class_weight: Mapping[int, float] | None = None,
+    optimizer: Optimizer | Method | None = None,
+    max_iterations: int | None = None,
+    batch_size: int | None = None,
+    validation_data: Nest = None,
+    validation_split: float = 0.0,
+    callbacks: Sequence[keras.callbacks.Callback] = (),
+    report_every: int = 10,
+    jit_compile: Switch = "auto",
+    verbose: Switch = "auto",
+    bounds: VariableBounds | None = None,
+    target_loss: float | None = None,
+) -> Result:
+    """Minimise a compiled model's loss on all the data, in one compiled loop.
+
+    The loss is what `model.evaluate` reports for one whole batch: compiled
+    losses, their weights and regularisers, in inference mode. For a model built
+    in a `tf.distribute` scope, the rows are shared out among the replicas.
+
+    Args:
+        model: a compiled model with the stock `train_step`.
+        x: what `model.fit` takes. A dataset must be finite, and is read into
+            memory once.
+        y: the targets, unless `x` yields them.
+        sample_weight: as for `model.fit`.
+        class_weight: as for `model.fit`. It does not apply to validation.
+        optimizer: as for `minimize`. The default is the model's own if that is
+            a quasi-Newton or Rprop optimizer, and otherwise `LBFGS()`.
+            `model.save` holds the state of the model's own only.
+        max_iterations: this call's budget. The default is 1,000, or a TFP
+            solver's own.
+        batch_size: how many rows to evaluate at a time. It only bounds memory:
+            the gradient is that of all rows. A loss that couples rows is refused,
+            at the latest when the run ends, and the weights are then put back.
+        validation_data: `(x, y)`, `(x, y, sample_weight)` or a dataset, on which
+            the compiled metrics are computed after each epoch.
+        validation_split: without `validation_data`, the fraction of the rows, at
+            their end, to use for it.
+        callbacks: Keras callbacks. They see accepted points only, with the loss
+            and the compiled metrics there.
+        report_every: how many iterations make an epoch.
+        jit_compile: as for `minimize`.
+        verbose: as for `minimize`.
+        bounds: as for `minimize`.
+        target_loss: as for `minimize`.
+
+    Returns:
+        A `Result` for this call. `model.history` has the epochs, as after `fit`.
+
+    Example:
+
+    >>> x = np.linspace(-1, 1, 20)[:, None]
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    >>> model.compile(loss="mse")
+    >>> toe.fit_full_batch(model, x, 3 * x + 1).loss < 1e-10
+    True
+    """
+    _checks.eager("`fit_full_batch`")
+    _check_model(model)
+    if model.optimizer is not None and (
+        optimizer is None or optimizer is model.optimizer
+    ):
+        own = keras_callbacks.own_optimizer(model)
+        optimizer = own if isinstance(own, Method) else optimizer
+    options = check_options(
+        optimizer, max_iterations, report_every, verbose, target_loss
+    )
+    jit_compile = _checks.switch("jit_compile", jit_compile)
+    callbacks = keras_callbacks.check(callbacks, model, options.optimizer)
+    if batch_size is not None:
+        batch_size = _checks.integer("batch_size", batch_size, at_least=1)
+    fraction = _checks.real("validation_split", validation_split, at_least=0, below=1)
+    data, held_out = load(x, y, sample_weight, "x"), _load_validation(validation_data)
+    if fraction and held_out is None:
+        data, held_out = hold_out(data, fraction)
+    if class_weight is not None:
+        data = with_class_weight(data, class_weight)
+    size = batch_size or data.rows
+    if not all(layer.built for layer in _internals.all_layers(model)):
+        with model.distribute_strategy.scope():
+            model(data.cut(0, size).x, training=False)
+    variables = collect(model, "model")
+    warn_of_inference_mode(model, data.cut(0, size))
+
+    alone = model.distribute_strategy.num_replicas_in_sync == 1
+    layout, split = Layout(variables), None
+    try:
+        with _looking_from_inside(layout, bounds):
+            if not alone or size < data.rows:
+                split = SplitLoss(model, data, size, bounds=bounds)
+            # Nested targets get a loss metric each, once the loss has been computed.
+            logged = len(model.metrics) > 1 or tf.nest.is_nested(data.y)
+            metrics = Metrics(model, data, size, None) if logged else None
+            validation = _validation(model, held_out, batch_size, bounds)
+        epochs = Epochs(model, callbacks, metrics, validation, options)
+        task = Task(
+            variables,
+            functools.partial(model_objective, model, data, split),
+            options.max_iterations,
+            jit_compile,
+            bounds,
+            eager=model.run_eagerly and jit_compile is not True,
+            layers=_internals.all_layers(model),
+            training=Training(model, data, size),
+        )
+        start = layout.read() if split else None
+        result = solve(task, options, epochs.reports)
+        if split is not None:
+            _verify(split, layout, start)
+    finally:
+        if alone:
+            model.reset_metrics()  # They have added up trial points.
+    return epochs.complete(result)
+
+
+@contextlib.contextmanager
+def _looking_from_inside(
+    layout: Layout, bounds: VariableBounds | None
+) -> Iterator[None]:
+    """Keep the weights within their bounds for the time of some checks."""
+    box = box_of(layout, bounds)
+    start = layout.read() if box else None
+    with moved_into(box, layout):
+        yield
+        if box:
+            layout.write(start)  # The method may yet refuse the call.
+
+
+def _load_validation(source: Nest) -> Data | None:
+    if source is None:
+        return None
+    parts = source, None, None
+    if isinstance(source, tuple | list):
+        parts = keras.utils.unpack_x_y_sample_weight(tuple(source))
+    return load(*parts, "validation_data")
+
+
+def _validation(
+    model: keras.Model,
+    data: Data | None,
+    batch_size: int | None,
+    bounds: VariableBounds | None,
+) -> Metrics | None:
+    if data is None:
+        return None
+    if batch_size is None or batch_size >= data.rows:
+        return Metrics(model, data, data.rows, None)
+    split = SplitLoss(model, data, batch_size, "validation_data", bounds)
+    return Metrics(model, data, batch_size, split)
+
+
+def _verify(split: SplitLoss, layout: Layout, start: tf.Tensor) -> None:
+    """Undo a run that turns out to have minimised something else."""
+    try:
+        split.verify()
+    except ValueError as error:
+        with _checks.uninterrupted():
+            layout.write(start)
+        raise ValueError(
+            f"{error} This showed only at the trained weights, so the model has its "
+            "starting weights again."
+        ) from None
+
+
+def _check_model(model: keras.Model) -> None:
+    _checks.not_legacy("model", model)
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            f"`model` must be a `keras.Model`, but it is a {type(model).__name__}. "
+            "For anything else, use `tf_optim_extras.minimize`."
+        )
+    if not model.compiled:
+        raise ValueError(
+            "`model` is not compiled, so it has no loss. Call "
+            "`model.compile(loss=...)`."
+        )
+    if getattr(model.train_step, "__func__", None) is not keras.Model.train_step:
+        raise ValueError(
+            "`model` overrides `train_step`, which `fit_full_batch` would bypass. Pass "
+            "its loss to `tf_optim_extras.minimize`, or override `compute_loss`."
+        )

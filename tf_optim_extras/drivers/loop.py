@@ -1,0 +1,384 @@
+"""The one loop: chunks of steps, the test of a minimum, reports and Ctrl-C."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, NoReturn
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_optim_extras import _checks
+from tf_optim_extras._types import Optimizer, Switch
+from tf_optim_extras.problem.bounds import clipped
+from tf_optim_extras.result import Result
+from tf_optim_extras.solver import gradient_step, minimum
+from tf_optim_extras.solver.protocol import Method, Run, Solver, State, Store, Task
+from tf_optim_extras.solver.statuses import UNFINISHED, Ending, Status, warn_if_tiny
+from tf_optim_extras.tensors import count, number, packed_loop, scalar, with_row_if
+
+#: The most iterations in one chunk, and so the rows of its record.
+_MAX_CHUNK = 1024
+# Ctrl-C is noticed between chunks.
+_CHUNK_SECONDS = 0.4
+_TRIAL_POINT = (
+    "This error came from a trial point: weights that the optimizer tried, and has "
+    "replaced by accepted ones. If the loss is undefined there, pass `bounds`, "
+    "or let it return NaN or infinity, which makes the optimizer take a shorter step."
+)
+
+
+class Options(NamedTuple):
+    """The checked arguments that say when to stop, and what to show."""
+
+    optimizer: Optimizer | Method
+    max_iterations: int
+    report_every: int
+    verbose: Switch
+    target_loss: float = -math.inf
+
+
+class Reports(NamedTuple):
+    """Calls made with the weights at an accepted point."""
+
+    every: int
+    report: Callable[[Result], bool]  # True stops the run.
+    recheck: bool = True  # Whether a report may make the trace stale.
+    start: Callable[[], int] = lambda: 0  # Gives the budget that is already spent.
+    prepare: Callable[[], None] = lambda: None  # Before each stretch of iterations.
+    finish: Callable[[], None] = lambda: None
+
+
+def solve(task: Task, options: Options, reports: Reports | None = None) -> Result:
+    """Run the optimizer of `options` on `task`."""
+    optimizer = options.optimizer
+    if options.verbose == "auto":
+        options = options._replace(verbose=getattr(optimizer, "verbose", "auto"))
+    if hasattr(optimizer, "start_run"):
+        return drive(optimizer.start_run(task), options, reports)
+    return drive(gradient_step.start_run(optimizer, task), options, reports)
+
+
+def drive(run: Run, options: Options, reports: Reports | None) -> Result:
+    """Run to an end. Whatever happens, the weights are left at an accepted point."""
+    budget = options.max_iterations
+    if reports is not None:
+        budget = max(budget - reports.start(), 0)
+    elif run.finalise is not None:
+        reports = Reports(max(budget, 1), lambda _: False, recheck=False)
+    bar = _progress_bar(budget, options.verbose)
+    driver = _Driver(run, options.target_loss)
+    if reports is None:
+        driver.run_to(budget, bar)
+        ending = driver.ending()
+    else:
+        ending = _run_with_reports(driver, budget, reports, bar)
+    if bar:
+        bar.target = max(driver.iterations, 1)
+        bar.update(bar.target, driver.figures(), finalize=True)
+    result = driver.result(ending)
+    run.close(result)
+    warn_if_tiny(options.optimizer, result, run.problem.layout)
+    return result
+
+
+def _run_with_reports(
+    driver: "_Driver", budget: int, reports: Reports, bar: keras.utils.Progbar | None
+) -> Ending:
+    run = driver.run
+    layout = run.problem.layout
+    while True:
+        reports.prepare()
+        driver.run_to(min(driver.iterations + reports.every, budget), bar)
+        ending, ended = driver.ending(), driver.has_ended
+        is_last = ended or driver.iterations >= budget
+        accepted = layout.read() if is_last else None
+        if reports.report(driver.result(ending)) and not ended:
+            ending = Ending.of(Status.STOPPED, who="A callback")
+            break
+        if is_last:
+            break
+        if reports.recheck:
+            driver.refresh()
+    # A moving average would include an update that failed.
+    if run.finalise is not None and ending.name != "non_finite":
+        run.finalise()
+    reports.finish()
+    moved = accepted is None or not np.array_equal(
+        accepted, layout.read(), equal_nan=True
+    )
+    if reports.recheck:
+        driver.refresh()
+    return _as_returned(driver, ending, moved) if moved or reports.recheck else ending
+
+
+def _as_returned(driver: "_Driver", ending: Ending, moved: bool) -> Ending:
+    """Evaluate again, since the last report may have changed weights or data."""
+    loss = driver.last.loss
+    driver.run_to(driver.iterations, None)
+    # On a GPU, one and the same sum can round in several ways.
+    rounding = 16 * driver.run.problem.epsilon
+    same = np.isclose(driver.last.loss, loss, rounding, 0, equal_nan=True) and not moved
+    if same or ending.status == Status.NOISY or ending.name == "stopped":
+        return ending
+    if driver.has_ended or ending.status in UNFINISHED:
+        return driver.ending()
+    return Ending.of(Status.CHANGED, before=ending.name)
+
+
+class _Chunk(NamedTuple):
+    """What some steps did, and how the run stands after them."""
+
+    iterations: int
+    evaluations: int
+    loss: float
+    gradient_norm: float
+    status: int
+
+
+class _Driver:
+    """Runs chunks, and keeps this call's counts and history."""
+
+    last: _Chunk
+
+    def __init__(self, run: Run, target_loss: float) -> None:
+        self.run, self._target = run, target_loss
+        self._history: dict[str, list[float]] = {"loss": []}
+        self._evaluations = 0
+        self._program: Callable[..., list[tf.Tensor]] | None = None
+        #: What the test of a minimum has found.
+        self._found: Ending | None = None
+        #: The state's count of iterations, while the optimizer may be behind it.
+        self._uncommitted_from: float | None = None
+        #: Whether the weights are known to be the accepted point.
+        self._shown = True
+
+    @property
+    def iterations(self) -> int:
+        return len(self._history["loss"])
+
+    @property
+    def _has_arrived(self) -> bool:
+        return -np.inf < self.last.loss <= self._target
+
+    @property
+    def has_ended(self) -> bool:
+        ended = self._found is not None or self.last.status not in UNFINISHED
+        return ended or self._has_arrived
+
+    def refresh(self) -> None:
+        """Take up what the user's code may have changed."""
+        problem = self.run.problem
+        if problem.may_be_stale:
+            if problem.box is not None:
+                problem.layout.write(clipped(problem.box, problem.layout.read()))
+            problem.refresh()
+        self.run.renew()
+        self._program = None
+
+    def run_to(self, goal: int, bar: keras.utils.Progbar | None) -> None:
+        """Go on from the weights as they are, until the call has `goal` iterations."""
+        problem, store = self.run.problem, self.run.store
+        store.restart(clipped(problem.box, problem.layout.read()))
+        self._found, self._shown = None, problem.box is None
+        self._uncommitted_from = number(store.state.iterations)
+        try:
+            self._advance(goal - self.iterations)
+            while not self.has_ended and self.iterations < goal:
+                if bar:
+                    bar.update(self.iterations, self.figures())
+                if self.last.status == Status.UNSCALED:
+                    self._rescale()
+                self._advance(goal - self.iterations)
+            self.show()  # Ctrl-C may land in `finally` before that is safe from it.
+        except Exception as error:
+            tried = problem.layout.read()
+            self.show()
+            if np.array_equal(tried, problem.layout.read(), equal_nan=True):
+                raise
+            _raise_from_trial_point(error)
+        finally:
+            self.show()
+
+    def show(self) -> None:
+        """Set the weights to the accepted point, and bring the optimizer up to date."""
+        if self._uncommitted_from is None:
+            return
+        run, layout = self.run, self.run.problem.layout
+        with _checks.uninterrupted():
+            if not self._shown:
+                layout.write(
+                    tf.cast(tf.convert_to_tensor(run.store.state.point), layout.dtype)
+                )
+            run.commit(int(number(run.store.state.iterations) - self._uncommitted_from))
+            self._uncommitted_from, self._shown = None, True
+
+    def _advance(self, budget: int) -> None:
+        """Run a chunk, and test the point if the solver can do no more there."""
+        run = self.run
+        chunk = self._run_chunk(budget)
+        if chunk.status != Status.NO_LOWER_POINT or self._has_arrived:
+            return
+        checks, shown, self._shown = run.problem.checks, self._shown, False
+        self._found, at = minimum.examine(run.problem, run.solver, run.store.state)
+        self._shown = shown and run.problem.checks == checks
+        if at is None:
+            return
+        run.store.restart(tf.cast(scalar(at.point), run.problem.layout.dtype))
+        self._run_chunk(0)
+        if chunk.iterations:  # The test's own steps complete the last iteration.
+            for values in self._history.values():
+                values.pop()
+        self._record(np.array([[self.last.loss, *at.terms]]))
+
+    def _run_chunk(self, budget: int) -> _Chunk:
+        run, self._shown = self.run, False
+        if run.solver.compiles and run.problem.mode != "eager":
+            self.last, rows = self._compiled_steps(budget)
+        else:
+            self.last, rows = self._one_step()
+        self._shown = run.solver.ends_on_its_point
+        self._evaluations += self.last.evaluations
+        self._record(rows[: self.last.iterations])
+        return self.last
+
+    def _one_step(self) -> tuple[_Chunk, np.ndarray]:
+        run = self.run
+        before = run.store.read()
+        state, terms = run.solver.step(run.view, before)
+        run.store.write(state, before)
+        chunk = _as_chunk(map(float, _figures(run.solver, before, state)))
+        return chunk, np.array([[chunk.loss, *np.asarray(terms)]])
+
+    def _compiled_steps(self, budget: int) -> tuple[_Chunk, np.ndarray]:
+        run, problem = self.run, self.run.problem
+        if self._program is None:
+            args = run.solver, run.view, run.store, problem.loss.terms, self._target
+            self._program = problem.program(_steps, args, tf.TensorSpec([], tf.int64))
+        key = "iterations in a chunk", run.method, problem.mode
+        size, began = problem.trace.notes.get(key, 1), time.perf_counter()
+        figures, rows = (
+            part.numpy() for part in self._program(count(min(size, budget)))
+        )
+        # Collectives pair up by their place in a loop, so workers need equal chunks.
+        seconds = problem.objective.mean_over_workers(time.perf_counter() - began)
+        chunk = _as_chunk(figures.tolist())
+        if chunk.iterations:
+            # A few iterations are a poor guide to the time of many.
+            fits = int(chunk.iterations * _CHUNK_SECONDS / seconds)
+            most = min(max(size, 16 * chunk.iterations), _MAX_CHUNK)
+            problem.trace.notes[key] = max(min(fits, most), 1)
+        return chunk, rows
+
+    def _rescale(self) -> None:
+        run, self._shown = self.run, False
+        rescale = run.problem.program(_rescale, (run.solver, run.view, run.store))
+        self._evaluations += int(rescale())
+
+    def _record(self, rows: np.ndarray) -> None:
+        names = ("loss", *self.run.problem.info.term_names)
+        for name, column in zip(names, rows.T.tolist(), strict=True):
+            self._history.setdefault(name, []).extend(column)
+
+    def ending(self) -> Ending:
+        if self._has_arrived:
+            return Ending.of(Status.AT_THE_TARGET, target=self._target)
+        last = self.last
+        return self._found or minimum.worded(
+            self.run.solver, Status(last.status), last.loss, last.gradient_norm
+        )
+
+    def figures(self) -> list[tuple[str, float]]:
+        return [("loss", self.last.loss), ("gradient_norm", self.last.gradient_norm)]
+
+    def result(self, ending: Ending) -> Result:
+        problem = self.run.problem
+        ending = ending.under_tf32() if problem.tf32 else ending
+        return Result(
+            self.run.method,
+            ending.name,
+            ending.message,
+            loss=self.last.loss,
+            gradient_norm=self.last.gradient_norm,
+            iterations=self.iterations,
+            evaluations=self._evaluations + problem.checks,
+            history={name: list(values) for name, values in self._history.items()},
+        )
+
+
+def _steps(
+    solver: Solver,
+    view: object,
+    store: Store,
+    terms: int,
+    target_loss: tf.Tensor,
+    budget: tf.Tensor,
+) -> list[tf.Tensor]:
+    """Run a chunk in a graph. Return its figures, and a row for each iteration."""
+    first = store.read()
+
+    def go_on(state: State, _: tf.Tensor) -> tf.Tensor:
+        status, left = (
+            solver.status(state),
+            state.iterations - first.iterations < budget,
+        )
+        running = (status == Status.RUNNING) & left & (state.value > target_loss)
+        return running | (status == Status.UNEVALUATED)
+
+    def body(old: State, rows: tf.Tensor) -> tuple[State, tf.Tensor]:
+        new, values = solver.step(view, old)
+        row, place = (
+            tf.concat([new.value[None], values], 0),
+            old.iterations - first.iterations,
+        )
+        return new, with_row_if(new.iterations > old.iterations, rows, place, row)
+
+    blank = tf.zeros([_MAX_CHUNK, 1 + terms], tf.float64)
+    state, rows = packed_loop(go_on, body, (first, blank))
+    store.write(state, first)
+    return [tf.stack(list(map(scalar, _figures(solver, first, state)))), rows]
+
+
+def _rescale(solver: Solver, view: object, store: Store) -> tf.Tensor:
+    """Let the solver measure its scales, and return the number of evaluations."""
+    before = store.read()
+    after = solver.rescale(view, before)
+    store.write(after, before)
+    return after.evaluations - before.evaluations
+
+
+def _figures(solver: Solver, before: State, after: State) -> list[tf.Tensor]:
+    """Return the fields of a `_Chunk`."""
+    counts = (
+        after.iterations - before.iterations,
+        after.evaluations - before.evaluations,
+    )
+    return [*counts, after.value, after.gradient_norm, solver.status(after)]
+
+
+def _as_chunk(figures: Iterable[float]) -> _Chunk:
+    iterations, evaluations, loss, gradient_norm, status = figures
+    return _Chunk(int(iterations), int(evaluations), loss, gradient_norm, int(status))
+
+
+def _raise_from_trial_point(error: Exception) -> NoReturn:
+    if isinstance(error, tf.errors.OpError):
+        message = f"{error.message}\n\n{_TRIAL_POINT}"
+        raise type(error)(error.node_def, error.op, message) from None
+    error.add_note(_TRIAL_POINT)
+    raise error
+
+
+def _progress_bar(target: int, verbose: Switch) -> keras.utils.Progbar | None:
+    if verbose == "auto":
+        terminal = getattr(sys.stdout, "isatty", lambda: False)()
+        verbose = terminal or "ipykernel" in sys.modules
+    if not verbose:
+        return None
+    return keras.utils.Progbar(
+        max(target, 1),
+        stateful_metrics=["loss", "gradient_norm"],
+        unit_name="iteration",
+    )

@@ -1,1 +1,0 @@
-"""Drivers that minimise one deterministic loss."""

@@ -1,1 +1,0 @@
-"""A user's function or model as a function of one vector."""

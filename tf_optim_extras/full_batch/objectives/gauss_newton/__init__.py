@@ -1,1 +1,0 @@
-"""Losses that are a sum over a model's outputs, and those outputs' Jacobians."""

@@ -1,1 +1,0 @@
-"""One runner for each family of optimizers, and what drives them."""

@@ -1,1 +1,0 @@
-"""Runs `LevenbergMarquardt`: plans the Jacobian, builds linear models, iterates."""

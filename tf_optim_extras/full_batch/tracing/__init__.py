@@ -1,1 +1,0 @@
-"""Tracing an objective, and choosing how it runs."""

@@ -1,0 +1,251 @@
+"""Products and factorisations of float64 matrices, by SciPy or by TensorFlow.
+
+On a CPU, TensorFlow's kernels take several times as long as SciPy's. On any other
+device the matrices stay there. Vectors are NumPy arrays in both cases.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Protocol, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+import threadpoolctl
+from scipy.linalg import blas, lapack
+
+from tf_optim_extras.problem.programs import Program
+from tf_optim_extras.tensors import count, scalar, with_row, without
+
+Matrix: TypeAlias = np.ndarray | tf.Tensor
+
+# Multiplications from which BLAS may use its threads. They spin for a while after
+# each call, which slows TensorFlow by more than they gain on anything smaller.
+_WORTH_THREADS = 3e8
+# For a matrix with fewer entries, BLAS uses one thread of its own accord.
+_TINY = 2**13
+
+
+class Algebra(Protocol):
+    """What the linear systems are written in."""
+
+    def matrix(self, tensor: tf.Tensor) -> Matrix:
+        """Take over a program's output."""
+
+    def times(
+        self, matrix: Matrix, vector: np.ndarray, transpose: bool = False
+    ) -> np.ndarray:
+        """Return Av, or Aᵀv."""
+
+    def column_norms(self, matrix: Matrix) -> np.ndarray:
+        """Return the Euclidean length of each column."""
+
+    def gram(
+        self, matrix: Matrix, of_rows: bool = False, add_to: Matrix | None = None
+    ) -> Matrix:
+        """Return AᵀA or AAᵀ, plus `add_to`, which is used up. One triangle counts."""
+
+    def diagonal(self, symmetric: Matrix) -> np.ndarray:
+        """Return the diagonal of a result of `gram`."""
+
+    def symmetric_times(self, symmetric: Matrix, vector: np.ndarray) -> np.ndarray:
+        """Multiply a vector by a result of `gram`."""
+
+    def cholesky(self, symmetric: Matrix, shift: np.ndarray | float) -> Matrix:
+        """Factorise with `shift` added to the diagonal. Failure leaves a NaN."""
+
+    def triangle(self, matrix: Matrix) -> Matrix:
+        """Return the R of A = QR, for an A with at least as many rows as columns."""
+
+    def cholesky_by_qr(self, upper: Matrix, roots: np.ndarray) -> Matrix:
+        """Return an L with LLᵀ = RᵀR + diag(roots²), without forming that product."""
+
+    def cholesky_solve(self, factor: Matrix, vector: np.ndarray) -> np.ndarray:
+        """Solve LLᵀx = v."""
+
+    def damped_qr(self, matrix: Matrix, root: float) -> tuple[Matrix, Matrix]:
+        """Factorise A above root·I as QR. Return (R⁻¹, the top of Q transposed)."""
+
+
+def algebra_for(variable: tf.Variable) -> Algebra:
+    """Return the algebra for weights on this variable's device."""
+    return SciPyAlgebra() if "CPU" in variable.device else TensorFlowAlgebra()
+
+
+class SciPyAlgebra:
+    """Products go to SciPy's BLAS alone, since the idle threads of NumPy's take cores.
+
+    A row-major matrix is passed as its transpose, which BLAS reads without a copy.
+    """
+
+    def matrix(self, tensor: tf.Tensor) -> np.ndarray:
+        # This reads the tensor's own memory, which `numpy()` would copy.
+        return np.asarray(memoryview(tensor))
+
+    def times(
+        self, matrix: Matrix, vector: np.ndarray, transpose: bool = False
+    ) -> np.ndarray:
+        with _threads_for(matrix, 1):
+            return blas.dgemv(1.0, matrix.T, vector, trans=not transpose)
+
+    def column_norms(self, matrix: Matrix) -> np.ndarray:
+        return np.sqrt(np.einsum("ij,ij->j", matrix, matrix))
+
+    def gram(
+        self, matrix: Matrix, of_rows: bool = False, add_to: Matrix | None = None
+    ) -> Matrix:
+        more = {} if add_to is None else {"beta": 1.0, "c": add_to, "overwrite_c": True}
+        with _threads_for(matrix, matrix.shape[not of_rows] / 2):
+            return blas.dsyrk(1.0, matrix.T, trans=of_rows, lower=True, **more)
+
+    def diagonal(self, symmetric: Matrix) -> np.ndarray:
+        return symmetric.diagonal()
+
+    def symmetric_times(self, symmetric: Matrix, vector: np.ndarray) -> np.ndarray:
+        with _threads_for(symmetric, 1):
+            return blas.dsymv(1.0, symmetric, vector, lower=True)
+
+    def cholesky(self, symmetric: Matrix, shift: np.ndarray | float) -> Matrix:
+        shifted = np.array(symmetric, order="F")
+        shifted[np.diag_indices_from(shifted)] += shift
+        with _threads_for(shifted, len(shifted) / 6):
+            factor, failed = lapack.dpotrf(
+                shifted, lower=True, clean=False, overwrite_a=True
+            )
+        if failed:
+            factor[0, 0] = np.nan
+        return factor
+
+    def triangle(self, matrix: Matrix) -> Matrix:
+        columns = matrix.shape[1]
+        with _threads_for(matrix, columns):
+            return np.triu(lapack.dgeqrt(min(96, columns), matrix)[0][:columns])
+
+    def cholesky_by_qr(self, upper: Matrix, roots: np.ndarray) -> Matrix:
+        size = len(upper)
+        with _threads_for(upper, size / 3):
+            joined = lapack.dtpqrt(size, min(32, size), upper, np.diag(roots).T)[0]
+        return np.asfortranarray(joined.T)
+
+    def cholesky_solve(self, factor: Matrix, vector: np.ndarray) -> np.ndarray:
+        return blas.dtrsv(factor, blas.dtrsv(factor, vector, lower=1), lower=1, trans=1)
+
+    def damped_qr(self, matrix: Matrix, root: float) -> tuple[Matrix, Matrix]:
+        rows, columns = matrix.shape
+        stacked = np.empty((rows + columns, columns), order="F")
+        stacked[:rows], stacked[rows:] = matrix, root * np.eye(columns)
+        with _threads_for(stacked, 2 * columns):
+            packed, factors = lapack.dgeqrf(stacked, overwrite_a=True)[:2]
+            inverse = np.triu(lapack.dtrtri(packed[:columns])[0])
+            q = lapack.dorgqr(packed, factors, overwrite_a=True)[0]
+        return np.ascontiguousarray(inverse), np.ascontiguousarray(q[:rows].T)
+
+
+@functools.cache
+def _libraries() -> list[threadpoolctl.LibController]:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def _threads_for(
+    matrix: np.ndarray, passes: float
+) -> contextlib.AbstractContextManager[None]:
+    """Limit the threads for work of so many multiplications by each entry."""
+    if matrix.size < _TINY or matrix.size * passes >= _WORTH_THREADS:
+        return contextlib.nullcontext()
+    return _one_thread()
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    before = [(library, library.num_threads) for library in _libraries()]
+    try:
+        for library, _ in before:
+            library.set_num_threads(1)
+        yield
+    finally:
+        for library, threads in before:
+            library.set_num_threads(threads)
+
+
+class TensorFlowAlgebra:
+    """Only ops with GPU kernels, which keep no matrix in host memory."""
+
+    def matrix(self, tensor: tf.Tensor) -> tf.Tensor:
+        return tensor
+
+    def times(
+        self, matrix: Matrix, vector: np.ndarray, transpose: bool = False
+    ) -> np.ndarray:
+        return tf.linalg.matvec(matrix, vector, transpose_a=transpose).numpy()
+
+    def column_norms(self, matrix: Matrix) -> np.ndarray:
+        return tf.sqrt(tf.reduce_sum(matrix * matrix, 0)).numpy()
+
+    def gram(
+        self, matrix: Matrix, of_rows: bool = False, add_to: Matrix | None = None
+    ) -> Matrix:
+        product = tf.matmul(
+            matrix, matrix, transpose_a=not of_rows, transpose_b=of_rows
+        )
+        return product if add_to is None else add_to + product
+
+    def diagonal(self, symmetric: Matrix) -> np.ndarray:
+        return tf.linalg.diag_part(symmetric).numpy()
+
+    def symmetric_times(self, symmetric: Matrix, vector: np.ndarray) -> np.ndarray:
+        return self.times(symmetric, vector)
+
+    def cholesky(self, symmetric: Matrix, shift: np.ndarray | float) -> Matrix:
+        diagonal = tf.linalg.diag_part(symmetric) + shift
+        return tf.linalg.cholesky(tf.linalg.set_diag(symmetric, diagonal))
+
+    def triangle(self, matrix: Matrix) -> Matrix:
+        return Program(_householder, [matrix])()
+
+    def cholesky_by_qr(self, upper: Matrix, roots: np.ndarray) -> Matrix:
+        return tf.transpose(self.triangle(tf.concat([upper, tf.linalg.diag(roots)], 0)))
+
+    def cholesky_solve(self, factor: Matrix, vector: np.ndarray) -> np.ndarray:
+        return tf.linalg.cholesky_solve(factor, vector[:, None]).numpy()[:, 0]
+
+    def damped_qr(self, matrix: Matrix, root: float) -> tuple[Matrix, Matrix]:
+        return Program(_gram_schmidt, [matrix, float(root)])()
+
+
+def _householder(matrix: tf.Tensor) -> tf.Tensor:
+    """Return R. TensorFlow's own GPU kernel would copy A to the host."""
+    rows, columns, zero = tf.range(count(matrix.shape[0])), matrix.shape[1], scalar(0.0)
+
+    def reflect(index: tf.Tensor, matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        column = without(rows < index, tf.gather(matrix, index, axis=1))
+        length = tf.sqrt(tf.reduce_sum(column * column))
+        normal = column + tf.where(
+            rows == index, tf.where(column < 0, -length, length), zero
+        )
+        shares = tf.math.divide_no_nan(2 * normal, tf.reduce_sum(normal * normal))
+        along = tf.linalg.matvec(matrix, normal, transpose_a=True)
+        return index + 1, matrix - shares[:, None] * along[None]
+
+    reflected = tf.while_loop(
+        lambda index, _: index < columns, reflect, (count(0), matrix)
+    )[1]
+    return tf.linalg.band_part(reflected[:columns], 0, -1)
+
+
+def _gram_schmidt(matrix: tf.Tensor, root: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Orthogonalise each column twice. The bottom of Q is then root·R⁻¹."""
+    rows, columns = matrix.shape
+    stacked = tf.concat(
+        [tf.transpose(matrix), root * tf.eye(columns, dtype=tf.float64)], 1
+    )
+
+    def add_column(index: tf.Tensor, q: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        column = tf.gather(stacked, index)
+        for _ in range(2):
+            column -= tf.linalg.matvec(q, tf.linalg.matvec(q, column), transpose_a=True)
+        column /= tf.sqrt(tf.reduce_sum(column * column))
+        return index + 1, with_row(q, index, column)
+
+    start = count(0), tf.zeros_like(stacked)
+    q = tf.while_loop(lambda index, _: index < columns, add_column, start)[1]
+    return tf.transpose(q[:, rows:]) / root, q[:, :rows]

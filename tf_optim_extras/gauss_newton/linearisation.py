@@ -1,0 +1,250 @@
+"""From an objective to its linear system at a point.
+
+With slopes u and weights w (see `Expansion`), the least-squares problem has the
+residuals r = u/√w, and J is the Jacobian of the outputs with its rows times √w. The
+functions that end in `args` are traced by `Problem.derived`.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import TypeAlias, cast
+
+import numpy as np
+import tensorflow as tf
+
+from tf_optim_extras._types import Args
+from tf_optim_extras.gauss_newton import algebra, systems
+from tf_optim_extras.gauss_newton.jacobians import BlockPlan, jacobian_rows
+from tf_optim_extras.gauss_newton.planning import JacobianPlan, plan_jacobian
+from tf_optim_extras.gauss_newton.solver import residual_rounding
+from tf_optim_extras.gauss_newton.systems import NormalEquations, System, Vector
+from tf_optim_extras.problem.problem import Problem
+from tf_optim_extras.problem.residuals import GaussNewtonObjective
+from tf_optim_extras.tensors import Evaluation, count, scalar, without
+
+Blocks: TypeAlias = tuple[BlockPlan, ...]
+
+
+class Linearisation:
+    """Gives the `System` at a point, with a Jacobian that agrees with the gradient."""
+
+    def __init__(self, problem: Problem, max_bytes: int) -> None:
+        self._problem, self._max_bytes = problem, max_bytes
+        self._algebra = algebra.algebra_for(problem.layout.variables[0])
+        self._ridge = cast(GaussNewtonObjective, problem.objective).ridge
+        self._adopt(plan_jacobian(problem, max_bytes))
+
+    def _adopt(self, plan: JacobianPlan) -> None:
+        self.plan, point, rows = plan, [self._problem.layout.size], [plan.rows]
+        derived = functools.partial(self._problem.derived, settings=(plan.blocks,))
+        if not plan.normal:
+            self._whole, self._slopes = derived(_whole, point), derived(_slopes, point)
+            return
+        self._half_gradient = self._problem.derived(_half_gradient, point, point)
+        if plan.sharded:
+            self._gram = derived(_gram, point)
+        else:
+            self._residuals = derived(_residuals, point)
+            self._part = derived(jacobian_part, point, rows, rows, [])
+
+    def __call__(self, at: Evaluation, fine: bool) -> System:
+        system, is_right = self._checked(at, fine)
+        # Whether the rows are independent can depend on the weights and on the data.
+        if (
+            is_right
+            or (plan := plan_jacobian(self._problem, self._max_bytes, at.point))
+            == self.plan
+        ):
+            return system
+        self._adopt(plan)
+        return self._checked(at, fine)[0]
+
+    def _checked(self, at: Evaluation, fine: bool) -> tuple[System, bool]:
+        """Return the system, and whether its 2Jᵀr is the gradient."""
+        build = self._normal_equations if self.plan.normal else self._from_jacobian
+        system, product, squares = build(at, fine)
+        if self._ridge is not None:
+            product = product + self._ridge * at.point
+        precision, norms = self._problem.epsilon, system.norms
+        blur = np.sqrt(precision * squares) + 16 * residual_rounding(
+            norms, at.point, precision
+        )
+        allowed = blur * (norms + np.sqrt(precision) * norms.max())
+        return system, not np.any(np.abs(product - at.gradient / 2) > allowed)
+
+    def _from_jacobian(
+        self, at: Evaluation, fine: bool
+    ) -> tuple[System, Vector, float]:
+        """Return the system, Jᵀr and ‖r‖²."""
+        tensor, *vectors = self._whole(at.point)
+        jacobian = self._algebra.matrix(tensor)
+        residuals, factors = (vector.numpy() for vector in vectors)
+
+        def probe(trial: Vector) -> tuple[float, Vector]:
+            value, slopes = self._slopes(trial)
+            return value.numpy(), slopes.numpy() * factors
+
+        system = systems.of_jacobian(self._algebra, jacobian, residuals, probe, fine)
+        product = self._algebra.times(jacobian, residuals, transpose=True)
+        return system, product, np.sum(residuals**2)
+
+    def _normal_equations(
+        self, at: Evaluation, _: bool
+    ) -> tuple[System, Vector, float]:
+        """Return the system, Jᵀr and ‖r‖², with one part of J in memory at a time."""
+        if self.plan.sharded:
+            tensor, *sums = self._gram(at.point)
+            gram, (product, squares) = (
+                self._algebra.matrix(tensor),
+                (s.numpy() for s in sums),
+            )
+        else:
+            residuals, roots = self._residuals(at.point)
+            gram, product, squares = None, 0.0, np.sum(residuals.numpy() ** 2)
+            for part in range(self.plan.parts):
+                tensor, own = self._part(at.point, residuals, roots, float(part))
+                rows = self._algebra.matrix(tensor)
+                gram = self._algebra.gram(rows, add_to=gram)
+                product += self._algebra.times(rows, own.numpy(), transpose=True)
+
+        def probe(trial: Vector) -> tuple[float, Vector]:
+            value, gradient = self._half_gradient(at.point, trial)
+            return value.numpy(), gradient.numpy()
+
+        ridge = 0.0 if self._ridge is None else self._ridge
+        system = NormalEquations(self._algebra, gram, at.gradient / 2, probe, ridge)
+        return system, product, squares
+
+
+def _joined(blocks: Blocks, vectors: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.reshape(tf.concat(vectors, 0), [sum(block.size for block in blocks)])
+
+
+def _inverse(roots: tf.Tensor) -> tf.Tensor:
+    return tf.where(roots > 0, 1 / roots, scalar(0.0))
+
+
+def _slopes(
+    blocks: Blocks, objective: GaussNewtonObjective, point: tf.Tensor, args: Args
+) -> list[tf.Tensor]:
+    """Return the loss, and u."""
+    objective.move_to(point)
+    value, slopes, _ = objective.expand(args)
+    return [value, _joined(blocks, slopes)]
+
+
+def _residuals(
+    blocks: Blocks, objective: GaussNewtonObjective, point: tf.Tensor, args: Args
+) -> list[tf.Tensor]:
+    """Return r, and √w. The rows must be on one device."""
+    objective.move_to(point)
+    _, slopes, weights = objective.expand(args)
+    roots = tf.sqrt(_joined(blocks, weights))
+    return [_joined(blocks, slopes) * _inverse(roots), roots]
+
+
+def _whole(
+    blocks: Blocks, objective: GaussNewtonObjective, point: tf.Tensor, args: Args
+) -> list[tf.Tensor]:
+    """Return J, r and 1/√w."""
+    residuals, roots = _residuals(blocks, objective, point, args)
+    by_block = (
+        tf.split(v, [block.size for block in blocks]) for v in (residuals, roots)
+    )
+    return [*_rows(blocks, objective, args, count(0), *by_block), _inverse(roots)]
+
+
+def jacobian_part(
+    blocks: Blocks,
+    objective: GaussNewtonObjective,
+    point: tf.Tensor,
+    residuals: tf.Tensor,
+    roots: tf.Tensor,
+    part: tf.Tensor,
+    args: Args,
+) -> list[tf.Tensor]:
+    """Return one part of J and of r, given all of r and of √w."""
+    objective.move_to(point)
+    by_block = (
+        tf.split(v, [block.size for block in blocks]) for v in (residuals, roots)
+    )
+    return _rows(blocks, objective, args, tf.cast(part, tf.int64), *by_block)
+
+
+def _gram(
+    blocks: Blocks, objective: GaussNewtonObjective, point: tf.Tensor, args: Args
+) -> list[tf.Tensor]:
+    """Return JᵀJ, Jᵀr and ‖r‖², summed part by part and replica by replica."""
+
+    def share(args: Args) -> list[tf.Tensor]:
+        _, slopes, weights = objective.expand(args)
+        roots = list(map(tf.sqrt, weights))
+        residuals = [u * _inverse(root) for u, root in zip(slopes, roots, strict=True)]
+        pairs = zip(roots, blocks, strict=True)
+        parts = tf.reduce_max(
+            [-(-tf.size(root, tf.int64) // b.stride) for root, b in pairs]
+        )
+
+        def add(
+            part: tf.Tensor, sums: list[tf.Tensor]
+        ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            rows, r = _rows(blocks, objective, args, part, residuals, roots)
+            gram, product = tf.matmul(rows, rows, True), tf.linalg.matvec(rows, r, True)
+            return part + 1, list(
+                map(tf.add, sums, [gram, product, tf.reduce_sum(r * r)])
+            )
+
+        zeros = [
+            tf.zeros([objective.layout.size] * rank, tf.float64) for rank in (2, 1, 0)
+        ]
+        return tf.while_loop(
+            lambda part, _: part < parts, add, (count(0), zeros), parallel_iterations=1
+        )[1]
+
+    objective.move_to(point)
+    return objective.summed(share, args)
+
+
+def _rows(
+    blocks: Blocks,
+    objective: GaussNewtonObjective,
+    args: Args,
+    part: tf.Tensor,
+    residuals: Sequence[tf.Tensor],
+    roots: Sequence[tf.Tensor],
+) -> list[tf.Tensor]:
+    """Return a run of each block's rows of J and of r, with zeros beyond its end."""
+    is_split = any(plan.stride != plan.size for plan in blocks)
+    runs = []
+    for block, (plan, r, root) in enumerate(zip(blocks, residuals, roots, strict=True)):
+        size = root.shape[0] or tf.size(root, tf.int64)
+        entries = tf.range(count(plan.stride))
+        if root.shape[0] != plan.stride or is_split:
+            wanted = entries + part * plan.stride
+            entries = tf.minimum(wanted, size - 1)
+            r, root = (
+                without(wanted >= size, tf.gather(v, entries)) for v in (r, root)
+            )
+        rows = jacobian_rows(
+            objective, args, block, plan.mode, size, entries, plan.size
+        )
+        runs.append((rows * root[:, None], r))
+    return [tf.concat(parts, 0) for parts in zip(*runs, strict=True)]
+
+
+def _half_gradient(
+    objective: GaussNewtonObjective, point: tf.Tensor, trial: tf.Tensor, args: Args
+) -> list[tf.Tensor]:
+    """Return the loss at `trial`, and Jᵀr with J at `point` and r at `trial`."""
+    objective.move_to(trial)
+    at_trial = objective.on_each(lambda args: objective.expand(args)[:2], args)
+    objective.move_to(point)
+    value, product = objective.summed(
+        lambda args, found: [found[0], scalar(objective.vjp(args, found[1]))],
+        args,
+        at_trial,
+    )
+    if objective.ridge is None:
+        return [value, product]
+    penalty = objective.ridge * trial
+    return [value + tf.reduce_sum(penalty * trial), product + penalty]

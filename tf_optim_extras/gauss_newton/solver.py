@@ -1,0 +1,328 @@
+"""One iteration of Levenberg-Marquardt, in NumPy.
+
+    r, J    the residuals, and their Jacobian
+    λ       the damping
+    D       the scale: a diagonal that says what counts as a long step
+
+An iteration solves (JᵀJ + λD²)v = −Jᵀr, starting at the last λ and raising it until
+the loss falls. If the predicted decrease sinks into rounding first, that may only mean
+that λ or D hides the way down. So a second search, the sweep, gives each column unit
+length and tries every damping from the least upwards. Only the sweep can end a run.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_optim_extras.gauss_newton.step import Damped, DampedStep, Effort
+from tf_optim_extras.gauss_newton.systems import System, Vector
+from tf_optim_extras.problem.bounds import Box, free_gradient, is_held
+from tf_optim_extras.solver.protocol import Evidence, Solver
+from tf_optim_extras.solver.statuses import Status
+from tf_optim_extras.tensors import Evaluation
+
+#: Up to this many unknowns are taken for a curve fit's, each with its own unit.
+_FEW = 32
+# A network's Jacobian costs as much as dozens of corrections, and a curve fit's as few.
+_FOR_NETWORKS = Effort(corrections=24, secants=10, misses=2)
+_FOR_CURVE_FITS = Effort(corrections=12, secants=1, misses=0)
+# A curve fit's step is refused if its first correction is over this share of it.
+_MOST_ACCELERATION = 0.5
+_FIRST_DAMPING = 1e-2
+# Damping beyond this leaves no step.
+_MOST_DAMPING = 1e40
+# A damping within this factor of one that failed is likely to fail too.
+_NEAR_UNRESOLVED = 3.0
+# With the first damping, this keeps a first step to a tenth of each unknown.
+_CAUTION = 50.0
+# How far from the rest a weight's column or size must be to get its own scale.
+_OUTLIER = 100.0
+# Below this a loss's own arithmetic underflows.
+_SMALLEST_LOSS = 1e-290
+# How far beyond its estimate a rounding error may be.
+_SLACK = 64.0
+
+
+class LeastSquares(NamedTuple):
+    """The problem as an iteration sees it, in float64 arrays."""
+
+    evaluate: Callable[[Vector], Evaluation]
+    #: The flag asks for a system that resolves more than JᵀJ does, if there is one.
+    linearise: Callable[[Evaluation, bool], System]
+    box: Box | None
+    epsilon: float  # Of the least precise of the residuals and the variables.
+    rows: int  # The number of residuals.
+
+
+class Memory(NamedTuple):
+    """What a run learns, and saves."""
+
+    damping: float  # 0 before the first iteration.
+    polished: float  # The last step's predicted decrease, if within rounding.
+    unresolved: float  # The last damping at which a factorisation failed, or 0.
+    max_norms: Vector  # The largest norm so far of each of J's columns.
+    magnitudes: Vector  # The largest size so far of each unknown.
+
+    @classmethod
+    def blank(cls, unknowns: int) -> "Memory":
+        """Return the memory of a new run."""
+        return cls(0.0, 0.0, 0.0, np.zeros(unknowns), np.zeros(unknowns))
+
+
+class LMState(NamedTuple):
+    point: Vector
+    value: float
+    gradient: Vector
+    terms: Vector
+    memory: Memory
+    gradient_norm: float = math.inf
+    status: Status = Status.UNEVALUATED
+    iterations: int = 0
+    evaluations: int = 0
+    evidence: Evidence | None = None
+
+
+@dataclass(frozen=True)
+class LMSolver(Solver[LeastSquares, LMState]):
+    """It runs in Python: compiling the iteration would cost more than it saves."""
+
+    tolerance: float = 0.0
+    loss_tolerance: float = 0.0
+    compiles = False
+
+    def init(self, point: tf.Tensor) -> LMState:
+        start = np.asarray(point, np.float64)
+        return LMState(start, math.nan, start, np.zeros(0), Memory.blank(len(start)))
+
+    def step(self, problem: LeastSquares, state: LMState) -> tuple[LMState, Vector]:
+        with np.errstate(all="ignore"):
+            if state.status == Status.UNEVALUATED:
+                at, spent = problem.evaluate(state.point), state.evaluations + 1
+                state = state._replace(
+                    **at._asdict(), status=Status.RUNNING, evaluations=spent
+                )
+            else:
+                state = self._iterate(problem, state)
+            return self._judged(problem, state), state.terms
+
+    def evidence(self, state: LMState) -> Evidence | None:
+        return state.evidence
+
+    def _iterate(self, problem: LeastSquares, state: LMState) -> LMState:
+        """Move to a lower point, or find why there is none."""
+        at, memory = Evaluation(*state[:4]), state.memory
+        damping = memory.damping if memory.damping > 0 else _FIRST_DAMPING
+        system = problem.linearise(at, damping < _NEAR_UNRESOLVED * memory.unresolved)
+        grown = np.isfinite(system.norms) & (system.norms > memory.max_norms)
+        memory = memory._replace(
+            max_norms=np.where(grown, system.norms, memory.max_norms),
+            magnitudes=np.maximum(memory.magnitudes, np.abs(at.point)),
+        )
+        search = _DampingSearch(problem, system, at, memory)
+        if found := search.run(_scale(system.norms, memory, at), damping):
+            exact = (
+                abs(at.value - found.value - search.predicted) < 1e-2 * search.predicted
+            )
+            damping = search.damping / (
+                1.5 if search.damping > damping else 10 if exact else 3
+            )
+        elif (found := search.sweep()) and not search.flat:
+            # A sweep's damping belongs to another scale. Its success says only "less".
+            damping /= 100
+        memory = memory._replace(
+            damping=max(damping, problem.epsilon**2), unresolved=search.unresolved
+        )
+        state = state._replace(
+            memory=memory, evaluations=state.evaluations + search.evaluations + 1
+        )
+        if found is None:
+            if not math.isfinite(system.norms.sum()):
+                return state._replace(status=Status.INFINITE_JACOBIAN)
+            return state._replace(
+                status=Status.NO_LOWER_POINT, evidence=search.evidence()
+            )
+        gain = max(at.value - found.value, search.predicted)
+        small = self.loss_tolerance > 0 and gain <= self.loss_tolerance * abs(at.value)
+        return state._replace(
+            **found._asdict(),
+            memory=memory._replace(polished=search.predicted if search.flat else 0.0),
+            status=Status.SMALL_DECREASE if small else Status.RUNNING,
+            iterations=state.iterations + 1,
+        )
+
+    def _judged(self, problem: LeastSquares, state: LMState) -> LMState:
+        """Fill in the gradient norm, and apply the tests that need no linear model."""
+        if not math.isfinite(state.value + state.gradient.sum()):
+            return state._replace(status=Status.NON_FINITE, gradient_norm=math.inf)
+        norm = np.abs(free_gradient(problem.box, Evaluation(*state[:4]))).max()
+        small = self.tolerance > 0 and norm <= self.tolerance
+        status = Status.SMALL_GRADIENT if small else state.status
+        return state._replace(status=status, gradient_norm=norm)
+
+
+class _DampingSearch:
+    """Raises the damping until a step lowers the loss, and notes what it sees."""
+
+    def __init__(
+        self, problem: LeastSquares, system: System, at: Evaluation, memory: Memory
+    ) -> None:
+        self._problem, self._system, self._at, self._memory = (
+            problem,
+            system,
+            at,
+            memory,
+        )
+        self._rounding = self._rounding_at(at.point)
+        self.evaluations = 0
+        #: Those of the last step.
+        self.damping = self.predicted = 0.0
+        self.unresolved = memory.unresolved
+        #: Whether a sweep's first step predicted a decrease within rounding.
+        self.flat = False
+        # The most that a parabola through a sweep's refused step promised, and the
+        # largest rise in a sweep that looked like noise.
+        self._gain = self._jitter = 0.0
+
+    def sweep(self) -> Evaluation | None:
+        """Try all dampings, with columns of unit length."""
+        least = max(self._problem.epsilon**2, self._system.least_damping)
+        return self.run(_unit_columns(self._system.norms), least, sweep=True)
+
+    def run(
+        self, scale: Vector, damping: float, sweep: bool = False
+    ) -> Evaluation | None:
+        """Return a lower point, or None once no higher damping can give one."""
+        if not math.isfinite(self._rounding):
+            return None
+        steps = Damped(self._system, self._at, self._problem.box, scale)
+        growth, is_first = 3.0, True
+        while True:
+            step = steps.solve(damping)
+            self.damping, self.predicted = damping, step.predicted
+            if not sweep and not math.isfinite(step.predicted):
+                self.unresolved = damping
+            if abs(step.predicted) <= self._rounding:
+                self.flat = sweep and is_first
+                return self._polish(step) if self.flat else None
+            if step.predicted > 0 and (found := self._try(steps, step, sweep)):
+                return found
+            if damping > _MOST_DAMPING:
+                return None
+            damping *= 10 if sweep else growth
+            growth, is_first = min(2 * growth, 16.0), False
+
+    def _try(self, steps: Damped, step: DampedStep, sweep: bool) -> Evaluation | None:
+        at, few = self._at, _is_curve_fit(self._at)
+        best = steps.correct(step, _FOR_CURVE_FITS if few else _FOR_NETWORKS)
+        self.evaluations += best.evaluations
+        rise = best.plain_value - at.value
+        if sweep:
+            gain = step.slope**2 / (4 * max(rise + step.slope, step.slope))
+            self._gain = np.maximum(
+                self._gain, gain if math.isfinite(rise) else math.inf
+            )
+            if (
+                8 * step.predicted
+                < rise
+                < math.sqrt(self._problem.epsilon) * abs(at.value)
+            ):
+                self._jitter = max(self._jitter, rise)
+        elif few and not (
+            best.acceleration <= _MOST_ACCELERATION or -rise >= step.predicted
+        ):
+            return None
+        # A huge step in a direction that changes nothing lowers only the rounding.
+        margin = 16 * max(self._rounding_at(best.point) - 2 * self._rounding, 0.0)
+        ceiling = at.value - (margin + self._rounding if sweep else margin)
+        return (
+            self._evaluated_below(best.point, ceiling) if best.value < ceiling else None
+        )
+
+    def _polish(self, step: DampedStep) -> Evaluation | None:
+        """Take a step that the loss is too coarse to show.
+
+        Such steps add digits to the unknowns for as long as they shrink. And a bound
+        may be a negligible step away, with the minimum on it.
+        """
+        predicted, last = step.predicted, self._memory.polished
+        shrinks = predicted > 1e-9 * self._rounding and (
+            last <= 0 or predicted < last / 2
+        )
+        if not (shrinks or (step.pinned and predicted > 0 and last <= 0)):
+            return None
+        value = self._at.value
+        allowance = min(self._rounding, 1024 * self._problem.epsilon * abs(value))
+        return self._evaluated_below(step.end, value + allowance)
+
+    def _evaluated_below(self, point: Vector, ceiling: float) -> Evaluation | None:
+        self.evaluations += 1
+        found = self._problem.evaluate(point)
+        is_finite = math.isfinite(found.value + found.gradient.sum())
+        return found if is_finite and found.value < ceiling else None
+
+    def _rounding_at(self, point: Vector) -> float:
+        """Estimate the loss's rounding error: its own, and that of the residuals."""
+        size, precision = abs(self._at.value), self._problem.epsilon
+        blur = residual_rounding(self._system.norms, point, precision)
+        crossed = 2 * blur * np.sqrt(size / self._problem.rows)
+        return 4 * precision * size + crossed + blur * blur + _SMALLEST_LOSS
+
+    def evidence(self) -> Evidence:
+        """Say what a sweep that found nothing has shown.
+
+        At a minimum with residuals left and a singular J, the undamped model predicts
+        a decrease that does not exist. Then the slope must decide.
+        """
+        at, norms, box = self._at, self._system.norms, self._problem.box
+        # What the best move of a single unknown would gain.
+        promised = np.max((free_gradient(box, at) / (2 * _unit_columns(norms))) ** 2)
+        if self._gain > 0:
+            promised = min(promised, self._gain)
+        if self.flat:
+            promised = abs(self.predicted)
+        noise = max(_SLACK * self._rounding, 4 * self._jitter)
+        vanished = not norms.any()
+        # A factor on its bound of zero rightly silences other unknowns.
+        silenced = box is not None and (is_held(box, at) & (at.gradient != 0)).any()
+        if _is_curve_fit(at) and not silenced:
+            vanished |= bool(((norms <= 0) & (self._memory.max_norms > 0)).any())
+        vanished, idle = vanished and abs(at.value) > noise, self._memory.max_norms == 0
+        return Evidence(promised, noise, vanished=vanished, idle=idle)
+
+
+def residual_rounding(norms: Vector, point: Vector, precision: float) -> float:
+    """Return what rounding each unknown does to ‖r‖. Their errors partly cancel."""
+    return precision * np.sqrt(np.sum((norms * point) ** 2))
+
+
+def _is_curve_fit(at: Evaluation) -> bool:
+    return len(at.point) <= _FEW
+
+
+def _unit_columns(norms: Vector) -> Vector:
+    """Give each column unit length. An unknown that has no effect does not move."""
+    return np.where(norms > 0, norms, 1.0)
+
+
+def _scale(norms: Vector, memory: Memory, at: Evaluation) -> Vector:
+    """Return D."""
+    if _is_curve_fit(at):
+        # By its column alone, an unknown with little effect would take a huge step, to
+        # where it has none: a rate that kills its exponential, a peak beside the data.
+        # So relative changes stay small far from a fit. Both terms follow the units.
+        relative = _CAUTION * np.sqrt(abs(at.value)) / memory.magnitudes
+        return np.maximum(
+            _unit_columns(norms), np.where(memory.magnitudes > 0, relative, 0.0)
+        )
+    # Damping each weight by its own column lets those with little effect run off and
+    # saturate their units. So all share one scale, but for unknowns in other units.
+    norms = memory.max_norms
+    typical = np.exp(
+        np.sum(np.log(_unit_columns(norms))) / max(np.count_nonzero(norms), 1)
+    )
+    large = np.maximum(np.abs(at.point) / _OUTLIER, 1.0)
+    return np.maximum(typical / large, norms / _OUTLIER)

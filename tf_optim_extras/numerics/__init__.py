@@ -1,1 +1,0 @@
-"""Flat tensors in, flat tensors out: flattening, line search, curvature, norms."""

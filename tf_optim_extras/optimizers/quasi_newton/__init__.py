@@ -1,1 +1,0 @@
-"""The quasi-Newton Keras optimizers."""

@@ -1,0 +1,351 @@
+"""An objective made ready to run: traced, checked, and in the best mode it allows."""
+
+import functools
+import math
+import re
+import traceback
+from collections.abc import Callable, Hashable, Sequence
+from typing import Literal, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_optim_extras import _checks, devices
+from tf_optim_extras._types import Concrete, Nest, Switch
+from tf_optim_extras.problem import programs, traces
+from tf_optim_extras.problem.activations import plain_tanh
+from tf_optim_extras.problem.arguments import Arguments
+from tf_optim_extras.problem.bounds import Box
+from tf_optim_extras.problem.objective import LossInfo, Objective
+from tf_optim_extras.problem.programs import Closure, Kernel, Program
+from tf_optim_extras.problem.traces import Trace
+from tf_optim_extras.tensors import Evaluation, epsilon, scalar
+
+Mode = Literal["xla", "graph", "eager"]
+_TFP = "tensorflow_probability"
+
+
+class Loss(NamedTuple):
+    """A problem as a solver's `step` sees it: a function of x and of its inputs."""
+
+    closure: Closure
+    terms: int  # How many named terms it records.
+    box: Box | None
+    epsilon: float  # Of the least precise of the loss and the variables.
+
+    def evaluate(self, point: tf.Tensor) -> Evaluation:
+        """Return the value and the gradient. The weights are left at `point`."""
+        shapes = point.shape, (), point.shape, (self.terms,)
+        return Evaluation(*map(tf.ensure_shape, self.closure(point), shapes))
+
+
+class Problem:
+    """Runs programs around an objective.
+
+    Args:
+        objective: the loss.
+        jit_compile: True demands XLA, False avoids it, and "auto" tries it.
+        eager: run without tracing.
+        box: the bounds, within which the weights must be.
+        fixed_loss: use a cached trace without checking that it is current.
+        layers: the Keras layers that are known to take part in the loss.
+    """
+
+    trace: Trace
+    loss: Loss
+
+    def __init__(
+        self,
+        objective: Objective,
+        jit_compile: Switch,
+        eager: bool = False,
+        *,
+        box: Box | None = None,
+        fixed_loss: bool = False,
+        layers: Sequence[keras.Layer] = (),
+    ) -> None:
+        self.objective, self.layout, self.box = objective, objective.layout, box
+        #: Evaluations spent on checks, which no solver has counted.
+        self.checks = 0
+        self._layers, self._fixed_loss = layers, fixed_loss
+        self._demand_xla = jit_compile is True
+        wanted = devices.suits_xla(layers) if jit_compile == "auto" else jit_compile
+        self._try_xla = wanted and objective.strategy is None
+        self._eager = eager or tf.config.functions_run_eagerly()
+        self._named: set[int] = set()  # Variables said to have no gradient.
+        self.refresh()
+        if self.layout.epsilon < epsilon(self.info.dtype):
+            _checks.warn(
+                f"The weights are more precise than the {self.info.dtype.name} "
+                "loss, whose rounding will end the run early. For float64 throughout, "
+                'call `keras.config.set_floatx("float64")` before you build and '
+                "compile the model, and use float64 data."
+            )
+        #: Whether TensorFloat-32 rounds products in the loss.
+        self.tf32 = self.trace.has_float32_products and devices.uses_tf32()
+        if self.tf32:
+            devices.warn_of_tf32()
+
+    @property
+    def info(self) -> LossInfo:
+        """What evaluating the loss has shown about it."""
+        return self.trace.info
+
+    @property
+    def epsilon(self) -> float:
+        """The machine epsilon of the least precise of the loss and the variables."""
+        return self.loss.epsilon
+
+    @property
+    def mode(self) -> Mode:
+        """How programs run. One that XLA cannot compile steps down by itself."""
+        if self.trace.concrete is None:
+            return "eager"
+        fits = self._demand_xla or self.trace.why_not_xla is None
+        return "xla" if self._try_xla and fits else "graph"
+
+    @property
+    def may_be_stale(self) -> bool:
+        """Whether the user's code could have given `refresh` anything to do."""
+        fixed = self._fixed_loss and self._arguments.are_current()
+        # A variable may hold the indices, and a fixed loss lets variables change.
+        return not fixed or self._hides_bad_indices
+
+    @property
+    def _hides_bad_indices(self) -> bool:
+        return self.trace.has_indices and self.mode == "xla"
+
+    def refresh(self) -> None:
+        """Trace the loss if there is no trace yet, or if it has gone stale.
+
+        Functions and programs from before are outdated then.
+        """
+        objective, layout = self.objective, self.layout
+        given = Arguments(objective.args, layout, cast=False)
+        # A loop over replicas cannot be compiled by XLA, but each one's share can.
+        compile_replicas = self._demand_xla and objective.strategy is not None
+        with plain_tanh(self._layers):
+            trace, spent = traces.current(
+                objective, given, compile_replicas, self._eager, self._fixed_loss
+            )
+        self.trace, self.checks = trace, self.checks + spent
+        if trace.has_float16 and objective.loss_scale is None:
+            self.objective = objective.with_loss_scale()
+            self.refresh()
+            return
+        if trace.why_not_graph is not None and self._demand_xla:
+            raise ValueError(
+                "jit_compile=True needs a loss that `tf.function` can trace. Pass "
+                f'jit_compile="auto" to run it eagerly. {trace.why_not_graph}'
+            )
+        self._arguments = given.with_cast(trace.cast)
+        closure = self._fed(
+            trace.closure_for_xla if self.mode == "xla" else trace.closure,
+            lambda _, point, args: objective.evaluate(point, args)[0],
+        )
+        if self.mode != "xla" and objective.strategy is None:
+            closure = self._guarded(closure)
+        precision = max(layout.epsilon, epsilon(trace.info.dtype))
+        self.loss = Loss(closure, len(trace.info.term_names), self.box, precision)
+        self._evaluate: Callable[[tf.Tensor], list[tf.Tensor]] | None = None
+        if trace.concrete is not None and self._hides_bad_indices and not spent:
+            # Outside XLA, an index that is out of range is an error.
+            trace.concrete(layout.read(), self._arguments.tensors)
+            self.checks += 1
+        self._name_unused_variables()
+
+    def _name_unused_variables(self) -> None:
+        unused = {i for i, used in enumerate(self.info.connected) if not used}
+        new, self._named = sorted(unused - self._named), unused
+        if new:
+            given = self.layout.given
+            names = ", ".join(_checks.describe_variable(given[i]) for i in new)
+            _checks.warn(
+                f"The loss has no gradient with respect to {names}, which training "
+                "therefore cannot change. Compute whatever depends on a variable "
+                "inside the loss, with TensorFlow or Keras ops, or do not pass it."
+            )
+
+    def _fed(self, closure: Closure | None, eagerly: Callable[..., Nest]) -> Closure:
+        """Give a traced function this call's `args`, or stand in for one eagerly."""
+        objective, arguments = self.objective, self._arguments
+        if closure is None:
+            args, layers = arguments.packed(), self._layers
+
+            def call(at: Sequence[tf.Tensor], _: Sequence[Nest]) -> Nest:
+                with plain_tanh(layers):
+                    return eagerly(objective, *at, args)
+
+            return Closure(Kernel(call), [])
+        fed = arguments.tensors
+        if objective.strategy is None:
+            fed = tf.nest.flatten(fed, expand_composites=True)
+        return Closure(closure.kernel, [*fed, *closure.inputs])
+
+    def _guarded(self, closure: Closure) -> Closure:
+        """Make the loss NaN where TFP refuses a distribution's arguments.
+
+        With `validate_args=True` it raises outside its domain, where it would otherwise
+        give NaN. Both mean that the step was too long. A graph cannot catch an error,
+        so such a loss is called through Python.
+        """
+        trace, terms = self.trace, len(self.info.term_names)
+        if trace.concrete is None:
+            return closure._replace(kernel=Kernel(_catching(closure.kernel, terms)))
+        if trace.why_not_xla is None:  # It has no assertions.
+            return closure
+        kernel = trace.noted("guarded", lambda: _through_python(trace.concrete, terms))
+        fed = tf.nest.flatten(self._arguments.tensors, expand_composites=True)
+        return closure if kernel is None else Closure(kernel, fed)
+
+    def closure_of(
+        self, function: Callable[..., Nest], *specs: tf.TensorSpec
+    ) -> Closure:
+        """Trace another function of tensors, giving a list, for use in programs."""
+        if self.mode == "eager":
+            return Closure(Kernel(lambda arguments, _: function(*arguments)), [])
+        traced = programs.trace(lambda *a: function(*a[:-1]), *specs, [])
+        return traces.bind(traced, self.objective)
+
+    def program(
+        self,
+        function: Callable[..., Nest],
+        args: Sequence[Nest],
+        *specs: tf.TensorSpec,
+        xla: bool | None = None,
+    ) -> Callable[..., Nest]:
+        """Return `function(*args, *tensors)` as a function of the tensors, in `mode`.
+
+        See `programs.Program`. With `xla=True` it uses XLA in that mode, but does not
+        insist where the user has. With False it is a plain graph.
+        """
+        insist = self._demand_xla and xla is None
+        run: Callable[..., Nest] = functools.partial(function, *args)
+        if self.mode != "eager":
+            use_xla = self.mode == "xla" and xla is not False
+            run = Program(function, args, specs, use_xla, insist)
+
+        def call(*tensors: tf.Tensor) -> Nest:
+            with devices.beside(self.layout.variables[0]):
+                outputs = run(*tensors)
+            self._say_if_slow(getattr(run, "refusal", None))
+            return outputs
+
+        return call
+
+    def derived(
+        self,
+        function: Callable[..., list[tf.Tensor]],
+        *shapes: Sequence[int],
+        settings: tuple[Hashable, ...] = (),
+        xla: bool = True,
+    ) -> Callable[..., list[tf.Tensor]]:
+        """Compile `function(*settings, objective, *tensors, args)`, such as a Jacobian.
+
+        The result takes float64 arrays of the given `shapes`. Its trace is kept with
+        the loss's, so neither `function` nor `settings` may hold the user's objects.
+        """
+        specs = [tf.TensorSpec(shape, tf.float64) for shape in shapes]
+        bound, in_xla = functools.partial(function, *settings), self.mode == "xla"
+
+        def record() -> Closure:
+            with plain_tanh(self._layers):
+                traced = traces.traced(
+                    bound, self.objective, specs, self.trace.cast, in_xla
+                )
+            return traces.bind(traced, self.objective)
+
+        key = function, settings, in_xla
+        closure = None if self.mode == "eager" else self.trace.noted(key, record)
+        run = self.program(_apply, [self._fed(closure, bound)], *specs, xla=xla)
+        return lambda *arrays: run(*map(scalar, arrays))
+
+    def evaluate(self, point: np.ndarray) -> Evaluation:
+        """Evaluate from Python, in float64 arrays. The weights are left at `point`."""
+        if self._evaluate is None:
+            spec = tf.TensorSpec([self.layout.size], tf.float64)
+            self._evaluate = self.program(
+                _in_float64, [self.loss, self.layout.dtype], spec
+            )
+        return Evaluation(*(part.numpy() for part in self._evaluate(scalar(point))))
+
+    def _say_if_slow(self, refusal: str | None) -> None:
+        """Warn, once for each trace, that it runs in a slower mode than was wanted."""
+        trace = self.trace
+        if trace.why_not_graph is not None:
+            message = (
+                "The loss runs eagerly, which is slow, because `tf.function` cannot "
+                f"trace it ({_headline(trace.why_not_graph)})."
+            )
+        elif refusal is not None or (self._try_xla and self.mode == "graph"):
+            reason = trace.why_not_xla
+            if refusal is not None:
+                reason = f"XLA cannot compile it or a derivative ({_headline(refusal)})"
+            message = (
+                f"The loss runs as a plain graph, because {reason}. Pass "
+                "jit_compile=False to ask for that."
+            )
+        else:
+            return
+        if not trace.notes.get("announced"):
+            trace.notes["announced"] = True
+            _checks.warn(message)
+
+
+def _apply(closure: Closure, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    return list(closure(*tensors))
+
+
+def _in_float64(loss: Loss, dtype: tf.DType, point: tf.Tensor) -> list[tf.Tensor]:
+    return list(map(scalar, loss.evaluate(tf.cast(point, dtype))))
+
+
+def _headline(message: str) -> str:
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
+    causes = [line for line in lines if "unsupported" in line.lower()]
+    return (causes or lines or ["no reason given"])[0][:300]
+
+
+def _through_python(concrete: Concrete, terms: int) -> Kernel | None:
+    """Return a kernel that catches TFP's errors, or None if TFP makes no checks."""
+    operations = concrete.graph.get_operations()
+    checks = (op for op in operations if op.type in ("Assert", "If"))
+    if not any(_TFP in frame.filename for op in checks for frame in op.traceback):
+        return None
+    args = concrete.structured_input_signature[0][-1]
+
+    def call(arguments: Sequence[tf.Tensor], inputs: Sequence[Nest]) -> Nest:
+        fed = tf.nest.pack_sequence_as(args, inputs, expand_composites=True)
+        return concrete(*arguments, fed)
+
+    safely = _catching(call, terms)
+    return Kernel(
+        lambda arguments, inputs: tf.py_function(
+            lambda point, *fed: safely([point], list(fed)),
+            [*arguments, *inputs],
+            [output.dtype for output in concrete.outputs],
+        )
+    )
+
+
+def _catching(function: Callable[..., Nest], terms: int) -> Callable[..., Nest]:
+    def call(arguments: Sequence[tf.Tensor], inputs: Sequence[Nest]) -> Nest:
+        try:
+            return function(arguments, inputs)
+        except (tf.errors.InvalidArgumentError, ValueError) as error:
+            if not _is_from_tfp(error):
+                raise
+        (point,) = arguments
+        nans = tf.constant(math.nan, tf.float64, [1 + terms])
+        return [point, nans[0], point * math.nan, nans[1:]]
+
+    return call
+
+
+def _is_from_tfp(error: Exception) -> bool:
+    """Whether TFP made the check. A graph's error quotes where its op was defined."""
+    files = re.findall(r'File "(.*?)"', "".join(traceback.format_exception(error)))
+    folders = [set(re.split(r"[/\\]", file)) for file in files]
+    callers = [path for path in folders if not path & {"tensorflow", "keras"}]
+    return _TFP in callers[-1]

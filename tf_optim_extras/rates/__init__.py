@@ -1,0 +1,1 @@
+"""Learning rates: schedules, the wrapper, callbacks and the range test."""

@@ -1,0 +1,1 @@
+"""Keras callbacks that set or report the rate."""

@@ -1,0 +1,1 @@
+"""Rates and momenta as pure functions of the step."""

@@ -1,0 +1,1 @@
+"""iRprop− and iRprop+."""

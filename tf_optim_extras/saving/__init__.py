@@ -1,0 +1,1 @@
+"""Optimizer state by name, its formats and their migrations, and `save_state`."""

@@ -1,0 +1,1 @@
+"""What a method must offer the drivers, and what all methods share."""

@@ -1,0 +1,226 @@
+"""The one set of statuses, and their words."""
+
+import enum
+import functools
+import operator
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_optim_extras import _checks, devices
+from tf_optim_extras.result import Result, StatusName
+from tf_optim_extras.tensors import count
+from tf_optim_extras.variables import Layout
+
+_DEFAULT_TOLERANCE = 1e-8
+
+
+class Status(enum.IntEnum):
+    """How a run stands. The numbers are saved, so they are fixed."""
+
+    RUNNING = 0
+    SMALL_GRADIENT = 1
+    SMALL_DECREASE = 2  # Relative to the loss.
+    #: The method can do no more. `minimum` decides what that means.
+    NO_LOWER_POINT = 3
+    NON_FINITE = 4
+    #: The point is new, so the next step only evaluates it.
+    UNEVALUATED = 5
+    #: The run goes on once `Solver.rescale` has measured the unknowns' scales.
+    UNSCALED = 6
+    SMALL_STEP = 7
+    SMALL_ABSOLUTE_DECREASE = 8
+    SMALL_GAIN = 9
+    ZERO_GRADIENT = 10
+    DIVERGED = 11
+    AT_THE_EDGE = 12
+    INFINITE_JACOBIAN = 13
+    STOPPED = 14
+    # What the test of a minimum finds.
+    MINIMUM = 15
+    NO_MINIMUM = 16
+    NOISY = 17
+    UNBOUNDED = 18
+    PLATEAU = 19
+    SADDLE = 20
+    # What only a driver can know.
+    AT_THE_TARGET = 21
+    CHANGED = 22
+
+
+#: The statuses of a run that has not ended.
+UNFINISHED = Status.RUNNING, Status.UNEVALUATED, Status.UNSCALED
+
+_GO_ON: tuple[StatusName, str] = (
+    "max_iterations",
+    "The run has not ended: the largest gradient entry is {norm:.3g}. Run more "
+    "iterations to go on from here.",
+)
+_FAILED_UPDATE = (
+    "An update led to a loss or gradient that is not finite, so the weights are at the "
+    "last finite point."
+)
+_WORDS: dict[Status, tuple[StatusName, str]] = dict.fromkeys(UNFINISHED, _GO_ON) | {
+    Status.SMALL_GRADIENT: (
+        "converged",
+        "The largest gradient entry, {norm:.3g}, is within the {limit}.",
+    ),
+    Status.SMALL_DECREASE: (
+        "converged",
+        "The last relative decrease is within the {limit}. The largest gradient entry "
+        "is {norm:.3g}.",
+    ),
+    Status.SMALL_ABSOLUTE_DECREASE: (
+        "converged",
+        "The last decrease is within the {limit}. The largest gradient entry is "
+        "{norm:.3g}.",
+    ),
+    Status.SMALL_STEP: (
+        "converged",
+        "The last change of any weight is within the {limit}. The largest gradient "
+        "entry is {norm:.3g}.",
+    ),
+    Status.SMALL_GAIN: (
+        "converged",
+        "The default `x_tolerance` or `f_relative_tolerance` is met, and a restart "
+        "with rescaled unknowns gained less than {limit} of the loss.",
+    ),
+    Status.ZERO_GRADIENT: (
+        "converged",
+        "The gradient is zero for every weight that is free.",
+    ),
+    Status.MINIMUM: (
+        "converged",
+        "No lower point was found, and the predicted decrease, {promised:.3g}, is "
+        "within the loss's rounding error of {rounding:.3g}.",
+    ),
+    Status.AT_THE_TARGET: (
+        "converged",
+        "The loss has reached the target of {target:.3g}.",
+    ),
+    Status.NO_MINIMUM: (
+        "stalled",
+        "No lower point was found, even after rescaling the unknowns, but this does "
+        "not look like a minimum. The likely cause is {precision}a loss that is not "
+        "smooth here (a kink of `abs` or ReLU, or a pole at which it is unbounded "
+        "below), a wrong gradient (`stop_gradient`, NumPy inside the loss), or a "
+        "minimum at the edge of the loss's domain, which needs `bounds`.",
+    ),
+    Status.NOISY: (
+        "stalled",
+        "The loss is noisy: it differs at one and the same point. Take dropout and "
+        "random sampling out of it.",
+    ),
+    Status.UNBOUNDED: (
+        "stalled",
+        "The loss is {loss:.3g}, and its slope stays negative as far as the search "
+        "reaches. So it is probably unbounded below, or has a wrong gradient. Check "
+        "its sign.",
+    ),
+    Status.PLATEAU: (
+        "stalled",
+        "The run is on a plateau: an unknown has no effect on the residuals here, as "
+        "when an exponential has decayed to nothing. Start nearer to the solution, or "
+        "set `bounds`.",
+    ),
+    Status.SADDLE: (
+        "stalled",
+        "This is a saddle point: some unknowns have no slope here, yet moving them "
+        "lowers the loss. A frequency, a squared unknown or a network's kernel that "
+        "starts at 0 does this. Start them away from 0.",
+    ),
+    Status.INFINITE_JACOBIAN: (
+        "stalled",
+        "The Jacobian is not finite here, or its squares overflow, although the "
+        "gradient is finite. Rescale the residuals, or start elsewhere.",
+    ),
+    Status.NON_FINITE: (
+        "non_finite",
+        "The loss or its gradient is not finite at the starting weights, which are "
+        "unchanged. Look for NaN or infinity in the data, and for a logarithm, root or "
+        "division outside its domain.",
+    ),
+    Status.DIVERGED: ("non_finite", f"{_FAILED_UPDATE} Lower the learning rate."),
+    Status.AT_THE_EDGE: (
+        "non_finite",
+        f"{_FAILED_UPDATE} The shortest step did so too. If this is the edge of the "
+        "loss's domain, give it as `bounds`.",
+    ),
+    Status.STOPPED: ("stopped", "{who} asked to stop."),
+    Status.CHANGED: (
+        "stopped",
+        "The run had ended as {before!r}, but the weights or the data were then "
+        "changed, as by a callback. Run again to go on from here.",
+    ),
+}
+
+
+class Ending(NamedTuple):
+    """A status, and its reason in words."""
+
+    status: Status
+    message: str
+
+    @classmethod
+    def of(cls, status: Status, **figures: float | str) -> "Ending":
+        """Put a status into words, with the figures that those mention."""
+        return cls(status, _WORDS[status][1].format(**figures))
+
+    @property
+    def name(self) -> StatusName:
+        """The status as a `Result` gives it."""
+        return _WORDS[self.status][0]
+
+    def adding(self, sentences: str) -> "Ending":
+        """Return it with more words."""
+        return self._replace(message=f"{self.message} {sentences}")
+
+    def under_tf32(self) -> "Ending":
+        """Return the ending for a loss whose products TensorFloat-32 has rounded."""
+        if self.name == "stalled":
+            return self.adding(
+                f"TensorFloat-32 may be the cause too. {devices.TF32_ADVICE}"
+            )
+        if self.status not in (Status.MINIMUM, Status.SMALL_GAIN):
+            return self
+        return Ending(
+            Status.NO_MINIMUM,
+            "No lower point was found, but TensorFloat-32 leaves the loss's matrix "
+            "products only 3 digits, so this need not be a minimum. "
+            f"{devices.TF32_ADVICE}",
+        )
+
+
+def last_that_holds(*cases: tuple[tf.Tensor, Status]) -> tf.Tensor:
+    """Return the status of the last case whose condition holds, or `RUNNING`."""
+    status = count(Status.RUNNING)
+    for holds, code in cases:
+        status = tf.where(holds, count(code), status)
+    return status
+
+
+def is_one_of(status: tf.Tensor, *codes: Status) -> tf.Tensor:
+    """Whether a status, as a tensor, is among `codes`."""
+    return functools.reduce(operator.or_, (status == code for code in codes))
+
+
+def warn_if_tiny(optimizer: object, result: Result, layout: Layout) -> None:
+    """Warn if the start met the default tolerance only because the loss is tiny."""
+    tolerance, norm = getattr(optimizer, "tolerance", None), result.gradient_norm
+    if (
+        result.iterations
+        or tolerance != _DEFAULT_TOLERANCE
+        or not 0 < norm <= tolerance
+    ):
+        return
+    # The relative move that, by the slope, would remove the loss. At a minimum it is
+    # tiny if the loss is zero there, and huge if it is not.
+    move = abs(result.loss) / norm / (float(np.abs(layout.read()).max()) or 1.0)
+    if move == 0 or 1e-4 < move < 1e2:
+        _checks.warn(
+            f"{result.method} has not moved the weights: the gradient, {norm:.3g}, is "
+            f"within the default tolerance of {tolerance:g}. But the loss, "
+            f"{result.loss:.3g}, is just as tiny, so this need not be a minimum. Pass "
+            "`tolerance=0`, or multiply the loss by a constant."
+        )
