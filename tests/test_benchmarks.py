@@ -8,15 +8,31 @@ from benchmarks import race, report
 from benchmarks.sections import SECTIONS
 
 
+#: Milliseconds an iteration, for a contestant with this path or this option. No two
+#: sides of a ratio are equal, so that an inverted one shows.
+PACES = {
+    "ours.Evaluations": 0.25,
+    "ours.ModelFit": 5,
+    ("steps_per_execution", 100): 3,
+    ("method", "Adam"): 4,
+    ("setup", "wrapper"): 1.25,
+    ("setup", "callback"): 3,
+    ("setup", "empty callback"): 2,
+    ("trace_function", False): 10,
+}
+
+
 class KnownWorker:
-    """Stops after half its budget. Ours take 1 ms an iteration, and peers 2 ms."""
+    """Stops after half its budget. Others of ours take 1 ms an iteration, peers 2."""
 
     call_cost = 0
 
     def __init__(self, python, entry, log):
         self.entry = entry
-        self.pace = 2e-3 if entry.path.startswith("with_") else 1e-3
-        self.pace *= (entry.options.get("size") or 1) ** 1.5
+        pace = 2 if entry.path.startswith("with_") else 1
+        for key in (entry.path, *entry.options.items()):
+            pace = PACES.get(key, pace)
+        self.pace = 1e-3 * pace * (entry.options.get("size") or 1) ** 1.5
 
     def send(self, request, *arguments):
         pass
@@ -37,7 +53,8 @@ class KnownWorker:
             return {"seconds": seconds, "loss": loss, **counts}
         if request == "curve":
             return [(1.0, 1.0 if self.entry.path.startswith("with_") else 0.0)]
-        return {"initial_loss": 1.0, "peak_bytes": 10**9}.get(request)
+        peak = 10**9 + 4 * 10**8 * (self.entry.path == "ours.Minimize")
+        return {"initial_loss": 1.0, "peak_bytes": peak}.get(request)
 
 
 @pytest.fixture(autouse=True)
@@ -49,19 +66,20 @@ def _known_workers(monkeypatch):
 @pytest.mark.parametrize(
     ("section", "figures"),
     [
-        ("fit", [2, 2, 2, 2, 1] * 2),
+        ("fit", [2, 2, 2, 2, 4] * 2),
+        ("bounds", [2, 2]),
         ("dense", [2] * 6),
         ("accuracy", [20]),
         ("starts", [0.5]),
         ("calls", [1000 * 2 / 500, 1.5] * 2),
-        ("model-fit", [1, 1]),
+        ("model-fit", [3, 5]),
         ("first-call", [0.5] * 3),
-        ("tensors", [1, 1]),
-        ("memory", [0]),
+        ("tensors", [0.25, 0.25]),
+        ("memory", [400 / 160]),  # The history is 160 MB.
         ("growth", [1.5] * 3),
-        ("rprop", [2, 1, 2, 1]),
-        ("overhead", [1, 1]),
-        ("tracing", [1]),
+        ("rprop", [2, 4, 2, 4]),
+        ("overhead", [1.25, 1.5]),
+        ("tracing", [10]),
     ],
 )
 def test_figures(section, figures, tmp_path, monkeypatch):

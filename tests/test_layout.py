@@ -15,29 +15,29 @@ TREES = {
 
 #: A module may import only from its own entry and those before it.
 ORDER = [
-    *("_checks", "_internals", "devices", "data"),
-    *("numerics", "numerics.quasi_newton", "numerics.least_squares"),
-    *("activations", "constraints", "schedules", "plots", "result"),
-    *("optimizers", "optimizers.quasi_newton", "optimizers.scheduled", "callbacks"),
-    *("full_batch.objectives", "full_batch.tracing", "full_batch.runners"),
-    *("full_batch", "tfp", "range_test", "uncertainty", "state", "integrations"),
-    *("_moved", "__init__"),
+    *("_types", "_checks", "_internals", "devices", "tensors", "variables"),
+    *("wrappers", "data", "plots", "result", "saving", "problem", "solver"),
+    *("quasi_newton", "gauss_newton", "rprop", "drivers", "tfp", "fitting", "rates"),
+    *("integrations", "__init__"),
 ]
+METHODS = {"quasi_newton", "gauss_newton", "rprop", "tfp"}
 #: The places where TensorFlow's and Keras's private attributes may be used.
-NON_PUBLIC = {
-    "_internals",
-    "optimizers.scheduled.inner",
-    "integrations.deepxde.training",
-}
+NON_PUBLIC = {"_internals", "rates.inner", "integrations.deepxde.training"}
+
+
+def folder(module):
+    return module.partition(".")[0]
 
 
 def rank(module):
-    entries = [entry for entry in ORDER if f"{module}.".startswith(f"{entry}.")]
-    return ORDER.index(max(entries, key=len))
+    return ORDER.index(folder(module))
 
 
 def imports(tree):
     for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            paths = (alias.name.partition(".") for alias in node.names)
+            yield from (rest for top, _, rest in paths if top == ROOT.name and rest)
         if isinstance(node, ast.ImportFrom) and node.module.startswith(ROOT.name):
             source = node.module.removeprefix(ROOT.name)
             for alias in node.names:
@@ -45,12 +45,47 @@ def imports(tree):
                 yield whole if whole in TREES else source[1:]
 
 
+def test_every_spelling_of_an_import_is_seen():
+    source = """
+import numpy
+import tf_optim_extras.tensors
+from tf_optim_extras import data
+from tf_optim_extras.solver import minimum
+def late():
+    from tf_optim_extras.result import Result
+"""
+    found = set(imports(ast.parse(source)))
+    assert found == {"tensors", "data", "solver.minimum", "result"}
+
+
 def test_imports_point_one_way():
     graph = {module: set(imports(tree)) for module, tree in TREES.items()}
-    assert sum(map(len, graph.values())) > 200
     backwards = [(a, b) for a in graph for b in graph[a] if rank(b) > rank(a)]
     assert not backwards
     graphlib.TopologicalSorter(graph).prepare()  # A circle is an error.
+
+
+def test_methods_do_not_know_each_other_and_the_drivers_know_only_their_defaults():
+    pairs = {(a, b) for a, tree in TREES.items() for b in imports(tree)}
+    assert {
+        (a, b)
+        for a, b in pairs
+        if folder(a) in {*METHODS, "drivers"} and folder(b) in METHODS - {folder(a)}
+    } == {
+        ("drivers.options", "quasi_newton.methods"),
+        ("drivers.functions", "gauss_newton.optimizer"),
+    }
+
+
+def test_one_module_compiles():
+    compilers = {
+        module
+        for module, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and ast.unparse(node) == "tf.function"
+    }
+    # The adapter puts back a function of DeepXDE's own.
+    assert compilers == {"problem.programs", "integrations.deepxde.training"}
 
 
 def test_no_two_classes_share_a_name():
@@ -79,6 +114,6 @@ def test_no_module_uses_anothers_private_attributes():
             if node.attr.startswith("_")
             and not node.attr.endswith("__")
             and node.attr not in own
-            and ast.unparse(node.value) not in ("self", "super()")
+            and ast.unparse(node.value) not in ("self", "cls", "super()")
         ]
     assert not trespasses

@@ -1,7 +1,7 @@
 """The public names and their arguments, one line each.
 
-`python -m tests.contract.surface` prints them. Add its new lines to released.txt
-at a release, and never take a line out.
+`python -m tests.contract.surface` prints them. At a release, add the new lines that
+the manual shows to released.txt. Never take a line out.
 """
 
 import inspect
@@ -19,9 +19,15 @@ def _arguments(name, function):
 
 
 def _own_members(kind):
-    for base in reversed(kind.__mro__):
-        if base.__module__.startswith(toe.__name__):
-            yield from (item for item in vars(base).items() if item[0][0] != "_")
+    """What Keras defines is Keras's to keep, except that our `apply` takes a loss."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith(toe.__name__)]
+    hooks = {key for base in kind.__mro__ if base not in ours for key in vars(base)}
+    return {
+        key: member
+        for base in reversed(ours)
+        for key, member in vars(base).items()
+        if key[0] != "_" and key not in hooks - {"apply"}
+    }
 
 
 def surface():
@@ -31,9 +37,7 @@ def surface():
         lines.append(name)
         if not (inspect.isclass(item) and issubclass(item, Warning)):
             lines += _arguments(name, item)
-        for key, member in dict(
-            _own_members(item) if inspect.isclass(item) else ()
-        ).items():
+        for key, member in _own_members(item).items() if inspect.isclass(item) else ():
             lines.append(f"{name}.{key}")
             if inspect.isfunction(member):
                 lines += _arguments(f"{name}.{key}", member)

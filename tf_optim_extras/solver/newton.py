@@ -53,15 +53,20 @@ def search(problem: Problem, point: np.ndarray) -> tuple[Evaluation, Evidence | 
 
     layout = problem.layout
     if not any(map(has_other_constraint, layout.given)):
-        return _Search(problem, evaluate).descend(point)
+        return _Descent(problem, evaluate).descend(point)
     if not _is_differentiable(layout, _tensor(layout, point)):
         return evaluate(point), None
     with _exact_norm_constraints():
         return _descend_through_constraints(problem, evaluate, point)
 
 
-class _Search:
-    def __init__(self, problem: Problem, evaluate: Evaluate) -> None:
+class _Descent:
+    """With `has_flats`, the function is known to be constant along some curves."""
+
+    def __init__(
+        self, problem: Problem, evaluate: Evaluate, has_flats: bool = False
+    ) -> None:
+        self._has_flats = has_flats
         self._evaluate, self._epsilon = evaluate, problem.epsilon
         unlimited = Box(*np.full((2, problem.layout.size), [[-np.inf], [np.inf]]))
         self._box = (problem.box or unlimited).on_host()
@@ -134,6 +139,9 @@ class _Search:
         values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
         # The sizes of the curvatures count, so that the step leads down from a saddle.
         sizes = np.maximum(np.abs(values), length**2 * np.abs(values).max())
+        if self._has_flats:
+            # Along them slope and curvature vanish together, but their ratio does not.
+            sizes = np.maximum(sizes, np.linalg.norm(gradient))
         directions = vectors.T @ np.array(basis)
         slopes = directions @ gradient
         return -scale * (slopes / sizes @ directions), float(
@@ -229,9 +237,9 @@ def _descend_through_constraints(
     if not np.isfinite(best.value):
         return evaluate(point), None
     for _ in range(_ROUNDS):
-        found, evidence = _Search(problem, through).descend(
-            _pushed_out(layout, box, best)
-        )
+        start = _pushed_out(layout, box, best)
+        is_active = not np.array_equal(start, best.point)
+        found, evidence = _Descent(problem, through, is_active).descend(start)
         end = projection(found.point)
         decrease = best.value - end.value
         best = end if decrease > 0 else best
