@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import pathlib
@@ -38,6 +39,15 @@ def _fresh_keras_settings():
     keras.config.set_dtype_policy("float32")
 
 
+@pytest.fixture(autouse=True)
+def _collected_garbage():
+    # Keras leaves its `tf.data` iterators in cycles, and deleting one can wait for as
+    # long as it has lived, up to a minute. Freezing the rest keeps collections quick.
+    gc.freeze()
+    yield
+    gc.collect()
+
+
 @pytest.fixture
 def float64():
     keras.config.set_floatx("float64")
@@ -54,6 +64,15 @@ def dde(float64):
 
 @pytest.fixture(params=["eager", "graph", "xla"])
 def mode(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[False, pytest.param(True, marks=[pytest.mark.study, pytest.mark.slow])],
+    ids=["sample", "study"],
+)
+def whole(request):
+    """Whether to run all of a study, or only a seeded sample of it."""
     return request.param
 
 

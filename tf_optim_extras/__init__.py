@@ -43,7 +43,7 @@ from tf_optim_extras.saving.formats import admit_old_pickles
 from tf_optim_extras.saving.state_files import load_state, save_state
 from tf_optim_extras.tfp.solvers import BFGSOptimizer, LBFGSOptimizer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BFGS",

@@ -28,7 +28,8 @@ class Evaluation(NamedTuple):
 
 def scalar(value: TensorLike | Sequence[float]) -> tf.Tensor:
     """Return `value` as float64, without rounding a Python float on the way."""
-    if not isinstance(value, float) and tf.is_tensor(value):
+    # `is_tensor` is slow to say no.
+    if not isinstance(value, float | np.ndarray) and tf.is_tensor(value):
         return tf.cast(value, tf.float64)
     return tf.constant(value, tf.float64)
 

@@ -17,6 +17,7 @@ jobs:
       matrix:
         include:
           - {python: "3.12", command: .ci/run}
+          - {python: "3.12", command: 'pip install -e ".[dev]" && .ci/studies'}
           - {python: "3.11", command: .ci/versions oldest}
           - {python: "3.13", command: .ci/versions newest}
           - {python: "3.13", command: pip install build && .ci/install sdist git kept cpu}

@@ -13,7 +13,6 @@ from tests.fitting.aids import at, linear, newton_logistic
 
 pytestmark = pytest.mark.slow
 
-SETS = 300
 LEVELS = np.array([0.68, 0.95])
 TRUTH = np.array([1.0, -0.8, 0.5])
 X = np.c_[np.ones(300), np.random.default_rng(0).normal(size=(300, 2))]
@@ -66,13 +65,13 @@ def outliers(rng):
 @pytest.mark.parametrize(
     "fit", [few_points_on_a_curve, logistic, blocks_of_unequal_size_and_noise, outliers]
 )
-def test_intervals_cover_the_truth(fit):
-    rng, hits = np.random.default_rng(1), []
-    for _ in range(SETS):
+def test_intervals_cover_the_truth(fit, whole):
+    rng, hits, sets = np.random.default_rng(1), [], 300 if whole else 40
+    for _ in range(sets):
         found = fit(rng)
         widths = scipy.stats.t.ppf((1 + LEVELS) / 2, found.degrees_of_freedom)
         misses = np.abs(found.values - TRUTH) / found.standard_errors
         hits.append(misses[:, None] < widths)
     shares = np.mean(hits, (0, 1))
     print(fit.__name__, shares)
-    assert (np.abs(shares - LEVELS) < 2.5 * np.sqrt(LEVELS * (1 - LEVELS) / SETS)).all()
+    assert (np.abs(shares - LEVELS) < 2.5 * np.sqrt(LEVELS * (1 - LEVELS) / sets)).all()
