@@ -7,7 +7,6 @@ import pytest
 from benchmarks import race, report
 from benchmarks.sections import SECTIONS
 
-
 #: Milliseconds an iteration, for a contestant with this path or this option. No two
 #: sides of a ratio are equal, so that an inverted one shows.
 PACES = {
