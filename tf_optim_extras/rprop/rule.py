@@ -80,8 +80,9 @@ def fused_update(*arguments: Nest) -> RpropState:
     """`update` as one XLA computation, where the installation has XLA."""
     if not devices.has_xla():
         return update(*arguments)
-    arguments = tuple(argument for argument in arguments if argument is not None)
-    specs = tf.nest.map_structure(lambda x: tf.TensorSpec(None, x.dtype), arguments)
+    specs = tf.nest.map_structure(
+        lambda x: None if x is None else tf.TensorSpec(None, x.dtype), arguments
+    )
     # One trace serves all shapes. It takes tensors only, so replicas can share it.
     key = update, specs
     traced = CACHE.get(key) or CACHE.put(key, programs.trace(update, *specs, xla=True))
