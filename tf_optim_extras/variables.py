@@ -40,6 +40,8 @@ class Layout:
         self._flat_shapes = [tf.TensorShape([size]) for size in self.sizes]
         dtypes = {variable.dtype for variable in self.variables}
         self.dtype = tf.float64 if tf.float64 in dtypes else tf.float32
+        #: Whether some variables are less precise than the vector.
+        self.rounds = dtypes != {self.dtype}
         #: The machine epsilon of the least precise variable.
         self.epsilon = max(map(epsilon, dtypes))
 
@@ -72,6 +74,15 @@ class Layout:
     def read(self) -> tf.Tensor:
         """Return the variables' values."""
         return self.flatten([variable.value() for variable in self.variables])
+
+    def read_as(self, written: tf.Tensor) -> tf.Tensor:
+        """Return the values, with all the digits of `written` where they hold that."""
+        values = self.read()
+        if not self.rounds:
+            return values
+        written = tf.cast(tf.convert_to_tensor(written), self.dtype)
+        unchanged = values == self.flatten(self.unflatten(written))
+        return tf.where(unchanged, written, values)
 
     def write(self, vector: tf.Tensor) -> None:
         """Assign `vector` to the variables."""

@@ -155,6 +155,23 @@ def test_a_loss_that_draws_random_numbers_draws_anew_at_each_step(source):
         toe.minimize(loss, w, jit_compile=True)
 
 
+@pytest.mark.filterwarnings("ignore:The loss runs eagerly")
+@pytest.mark.parametrize("fixed_loss", [False, True])
+def test_a_trace_that_fails_inside_map_fn_leaves_strategies_usable(
+    strategy, fixed_loss
+):
+    with strategy.scope():
+        before = tf.Variable(1.0)
+    w = tf.Variable([0.0, 2.0])
+
+    def loss():
+        return tf.reduce_sum(tf.map_fn(lambda v: (v - 1) ** 2 + 0 * v.numpy(), 1 * w))
+
+    assert toe.minimize(loss, w, fixed_loss=fixed_loss).success
+    with strategy.scope():
+        assert type(tf.Variable(1.0)) is type(before)
+
+
 def test_variables_without_a_gradient_are_named_when_they_lose_it():
     a, b = tf.Variable(1.0, name="a"), keras.Variable([1.0, 2.0], name="log_sigma")
     using = [True]

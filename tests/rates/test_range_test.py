@@ -290,7 +290,8 @@ def test_lists_give_the_curve_of_arrays():
     for data in ((x, y), (x.tolist(), y.tolist())):
         model = small_model()
         model.compile("sgd", "mse", jit_compile=False)
-        curves.append(toe.find_learning_rate(model, *data, num_steps=40).losses)
+        found = toe.find_learning_rate(model, *data, batch_size=len(x), num_steps=40)
+        curves.append(found.losses)
     np.testing.assert_array_equal(*curves)
 
 

@@ -72,7 +72,7 @@ def test_converged_is_true_and_most_are_solved(
     problems, method, dtype, seeds, largest, whole
 ):
     if not whole:
-        seeds, largest = seeds[:1], 3
+        largest = 3
     problems = [problem for problem in problems if len(problem.start) <= largest]
     runs = [run(problem, method(), dtype, s) for s in seeds for problem in problems]
     solved = [run for run in runs if run.solved]

@@ -181,7 +181,8 @@ class _Driver:
     def run_to(self, goal: int, bar: keras.utils.Progbar | None) -> None:
         """Go on from the weights as they are, until the call has `goal` iterations."""
         problem, store = self.run.problem, self.run.store
-        store.restart(clipped(problem.box, problem.layout.read()))
+        weights = problem.layout.read_as(store.state.point)
+        store.restart(clipped(problem.box, weights))
         self._found, self._shown = None, problem.box is None
         self._uncommitted_from = number(store.state.iterations)
         try:
@@ -249,6 +250,7 @@ class _Driver:
         before = run.store.read()
         state, terms = run.solver.step(run.view, before)
         run.store.write(state, before)
+        run.problem.say_if_slow()
         chunk = _as_chunk(map(float, _figures(run.solver, before, state)))
         return chunk, np.array([[chunk.loss, *np.asarray(terms)]])
 

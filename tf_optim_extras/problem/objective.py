@@ -90,7 +90,7 @@ class Objective:
         """
         layout = self.layout
         layout.write(point)
-        if any(variable.dtype != layout.dtype for variable in layout.variables):
+        if layout.rounds:
             point = layout.read()  # As the less precise variables have rounded it.
         learned = []
 

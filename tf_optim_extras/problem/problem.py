@@ -229,7 +229,7 @@ class Problem:
         def call(*tensors: tf.Tensor) -> Nest:
             with devices.beside(self.layout.variables[0]):
                 outputs = run(*tensors)
-            self._say_if_slow(getattr(run, "refusal", None))
+            self.say_if_slow(getattr(run, "refusal", None))
             return outputs
 
         return call
@@ -270,7 +270,7 @@ class Problem:
             )
         return Evaluation(*(part.numpy() for part in self._evaluate(scalar(point))))
 
-    def _say_if_slow(self, refusal: str | None) -> None:
+    def say_if_slow(self, refusal: str | None = None) -> None:
         """Warn, once for each trace, that it runs in a slower mode than was wanted."""
         trace = self.trace
         if trace.why_not_graph is not None:

@@ -12,6 +12,7 @@ import math
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
@@ -62,9 +63,24 @@ class Cache:
 CACHE = Cache(64)
 
 
+def own_scope() -> AbstractContextManager[object]:
+    """Copy TensorFlow's variable scope, for a trace that may fail.
+
+    An error inside `tf.map_fn` leaves the scope changed, so that no strategy's
+    `scope()` can be entered again.
+    """
+    scope = tf.compat.v1.get_variable_scope()
+    return tf.compat.v1.variable_scope(scope, auxiliary_name_scope=False)
+
+
 def trace(function: Callable[..., Nest], *specs: Nest, xla: bool = False) -> Concrete:
     """Trace `function`. AutoGraph is slow, so it is used only where needed."""
-    wrap = functools.partial(tf.function, function, jit_compile=xla or None)
+
+    def call(*inputs: Nest) -> Nest:
+        with own_scope():
+            return function(*inputs)
+
+    wrap = functools.partial(tf.function, call, jit_compile=xla or None)
     try:
         return wrap(autograph=False).get_concrete_function(*specs)
     except tf.errors.OperatorNotAllowedInGraphError:

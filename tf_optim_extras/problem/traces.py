@@ -308,8 +308,8 @@ def _graph_of(
     if all(isinstance(tensor, tf.Tensor) for tensor in fed):
         # This takes a half to two thirds of the time of a `tf.function`.
         graph = _internals.function_graph()
-        needs_autograph = tf.errors.OperatorNotAllowedInGraphError
-        with contextlib.suppress(needs_autograph), graph.as_default():
+        unless_autograph = contextlib.suppress(tf.errors.OperatorNotAllowedInGraphError)
+        with unless_autograph, graph.as_default(), programs.own_scope():
             inputs = [tf.compat.v1.placeholder(t.dtype, t.shape) for t in fed]
             return graph, function(inputs)
     concrete = programs.trace(function, list(map(tf.type_spec_from_value, fed)))

@@ -53,14 +53,14 @@ def search(problem: Problem, point: np.ndarray) -> tuple[Evaluation, Evidence | 
 
     layout = problem.layout
     if not any(map(has_other_constraint, layout.given)):
-        return _Descent(problem, evaluate).descend(point)
+        return _Newton(problem, evaluate).descend(point)
     if not _is_differentiable(layout, _tensor(layout, point)):
         return evaluate(point), None
     with _exact_norm_constraints():
         return _descend_through_constraints(problem, evaluate, point)
 
 
-class _Descent:
+class _Newton:
     """With `has_flats`, the function is known to be constant along some curves."""
 
     def __init__(
@@ -239,7 +239,7 @@ def _descend_through_constraints(
     for _ in range(_ROUNDS):
         start = _pushed_out(layout, box, best)
         is_active = not np.array_equal(start, best.point)
-        found, evidence = _Descent(problem, through, is_active).descend(start)
+        found, evidence = _Newton(problem, through, is_active).descend(start)
         end = projection(found.point)
         decrease = best.value - end.value
         best = end if decrease > 0 else best
