@@ -98,7 +98,7 @@ def test_a_new_process_resumes_exactly_and_a_kill_spares_the_old_file(tmp_path):
         train(*run)
         save_state(tmp_path / f"{name}.weights.h5", *run)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    root = pathlib.Path(__file__).parents[1]
+    root = pathlib.Path(__file__).parents[2]
     process = subprocess.run([sys.executable, "-c", NEW_PROCESS, tmp_path], cwd=root)
     assert process.returncode == -signal.SIGKILL
     assert {file: file.read_bytes() for file in before} == before
