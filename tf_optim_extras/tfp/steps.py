@@ -81,25 +81,30 @@ class TFPSteps(Solver[Loss, TFPState]):
         wanted = tf.where(
             doubtful, count(2), tf.cast(fresh | (moved & bool(terms)), tf.int64)
         )
-        blank = Evaluation(
-            state.point, state.value, state.gradient, tf.zeros([terms], tf.float64)
-        )
-        _, first, found = tf.while_loop(
-            lambda done, *_: done < wanted,
-            lambda done, _, last: (done + 1, last.value, evaluate(state.point)),
-            (count(0), state.value, blank),
-            parallel_iterations=1,
-        )
-        noisy = tf.abs(first - found.value) > tf.sqrt(self.settings.epsilon) * tf.abs(
-            first
-        )
-        state = select(fresh, _restarted(self.settings, state, found), state)
-        status = tf.where(doubtful & noisy, count(Status.NOISY), state.status)
+
+        def evaluated(carry: tuple[TFPState, tf.Tensor]) -> tuple[TFPState, tf.Tensor]:
+            state, values = carry
+            blank = Evaluation(state.point, state.value, state.gradient, values)
+            _, first, found = tf.while_loop(
+                lambda done, *_: done < wanted,
+                lambda done, _, last: (done + 1, last.value, evaluate(state.point)),
+                (count(0), state.value, blank),
+                parallel_iterations=1,
+            )
+            noise = tf.sqrt(self.settings.epsilon) * tf.abs(first)
+            noisy = doubtful & (tf.abs(first - found.value) > noise)
+            state = select(fresh, _restarted(self.settings, state, found), state)
+            status = tf.where(noisy, count(Status.NOISY), state.status)
+            return state._replace(status=status), found.terms
+
+        # Most steps want none of that, and skipping it saves many small kernels.
+        blank = tf.zeros([terms], tf.float64)
+        state, values = update_if(wanted > 0, evaluated, (state, blank))
         return state._replace(
-            status=self._with_stopping_condition(status),
+            status=self._with_stopping_condition(state.status),
             iterations=old.iterations + tf.cast(moved, tf.int64),
             evaluations=state.evaluations + wanted,
-        ), found.terms
+        ), values
 
     def _searches(
         self, evaluate: Evaluate, state: TFPState, fresh: tf.Tensor
