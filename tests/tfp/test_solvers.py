@@ -89,6 +89,7 @@ def test_each_tolerance_stops_where_tfp_does(name):
     assert name in solver.result.message
 
 
+@pytest.mark.slow
 def test_tolerance_is_the_default_of_three_tolerances():
     names = ["tolerance", "x_tolerance", "f_relative_tolerance"]
     for name in names:
@@ -127,6 +128,7 @@ def test_solves_rosenbrock_at_any_scale(compiled, factor):
     assert solver.result.status == "converged"
 
 
+@pytest.mark.slow
 def test_first_step_leaves_the_domain(compiled):
     solver = compiled(100, 0, {"tolerance": 1e-6})
     np.testing.assert_allclose(solve(solver, "barrier", [1.0, 3.0]), 0.02, rtol=1e-6)
