@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks, _internals
@@ -49,6 +50,18 @@ class Layout:
         """Whether these are its variables, in any order."""
         given = (id(backing(variable)) for variable in variables)
         return sorted(given) == sorted(map(id, self.variables))
+
+    def name_of(self, index: int) -> str:
+        """Name the unknown at a place in the vector."""
+        place = int(np.searchsorted(np.cumsum(self.sizes), index, side="right"))
+        names = [getattr(v, "path", v.name).removesuffix(":0") for v in self.given]
+        name, shape = repr(names[place]), tuple(self.given[place].shape)
+        if shape:
+            entry = np.unravel_index(index - sum(self.sizes[:place]), shape)
+            name += f"[{', '.join(map(str, entry))}]"
+        if names.count(names[place]) > 1:
+            name += f" (variable {place + 1} of {len(names)})"
+        return name
 
     def flatten(self, parts: Sequence[Gradient]) -> tf.Tensor:
         """Join one tensor per variable. `None` counts as zeros."""

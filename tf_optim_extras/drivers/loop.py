@@ -13,16 +13,26 @@ import tensorflow as tf
 from tf_optim_extras import _checks
 from tf_optim_extras._types import Optimizer, Switch
 from tf_optim_extras.problem.bounds import clipped
+from tf_optim_extras.problem.differences import MOST_UNKNOWNS
 from tf_optim_extras.result import Result
 from tf_optim_extras.solver import gradient_step, minimum
 from tf_optim_extras.solver.protocol import Method, Run, Solver, State, Store, Task
-from tf_optim_extras.solver.statuses import UNFINISHED, Ending, Status, warn_if_tiny
-from tf_optim_extras.tensors import count, number, packed_loop, scalar, with_row_if
+from tf_optim_extras.solver.statuses import DOUBTFUL, UNFINISHED, Ending, Status
+from tf_optim_extras.tensors import (
+    Evaluation,
+    count,
+    number,
+    packed_loop,
+    scalar,
+    with_row_if,
+)
 
 #: The most iterations in one chunk, and so the rows of its record.
 _MAX_CHUNK = 1024
-# Ctrl-C is noticed between chunks.
+# Ctrl-C is noticed between chunks. Their size changes no step and no count.
 _CHUNK_SECONDS = 0.4
+# The evaluations that even the shortest call may spend on tests of a minimum.
+_CHECKS = 5000
 _TRIAL_POINT = (
     "This error came from a trial point: weights that the optimizer tried, and has "
     "replaced by accepted ones. If the loss is undefined there, pass `bounds`, "
@@ -69,7 +79,7 @@ def drive(run: Run, options: Options, reports: Reports | None) -> Result:
     elif run.finalise is not None:
         reports = Reports(max(budget, 1), lambda _: False, recheck=False)
     bar = _progress_bar(budget, options.verbose)
-    driver = _Driver(run, options.target_loss)
+    driver = _Driver(run, options.target_loss, budget)
     if reports is None:
         driver.run_to(budget, bar)
         ending = driver.ending()
@@ -80,7 +90,6 @@ def drive(run: Run, options: Options, reports: Reports | None) -> Result:
         bar.update(bar.target, driver.figures(), finalize=True)
     result = driver.result(ending)
     run.close(result)
-    warn_if_tiny(options.optimizer, result, run.problem.layout)
     return result
 
 
@@ -143,10 +152,12 @@ class _Driver:
 
     last: _Chunk
 
-    def __init__(self, run: Run, target_loss: float) -> None:
+    def __init__(self, run: Run, target_loss: float, budget: int) -> None:
         self.run, self._target = run, target_loss
         self._history: dict[str, list[float]] = {"loss": []}
         self._evaluations = 0
+        #: The evaluations after which the test of a minimum lets the run go on no more.
+        self._checks_left = _CHECKS + 3 * budget
         self._program: Callable[..., list[tf.Tensor]] | None = None
         #: What the test of a minimum has found.
         self._found: Ending | None = None
@@ -218,21 +229,63 @@ class _Driver:
 
     def _advance(self, budget: int) -> None:
         """Run a chunk, and test the point if the solver can do no more there."""
+        has_row = self._run_chunk(budget).iterations > 0
+        if self.last.status == Status.NON_FINITE and math.isfinite(self.last.loss):
+            self._try_differences()
+        while self.last.status in DOUBTFUL and not (self._found or self._has_arrived):
+            at = self._examine()
+            if at is None:
+                return
+            if not has_row and budget <= 0:
+                self._found, self.last = None, self.last._replace(status=Status.RUNNING)
+                return
+            self._restart_at(at.point)
+            if has_row:  # The test's own steps complete the last iteration.
+                for values in self._history.values():
+                    values.pop()
+            self._record(np.array([[self.last.loss, *at.terms]]))
+            has_row = True
+
+    def _examine(self) -> Evaluation | None:
+        """Test the point, and return any new one to go on from or to end at."""
+        run, problem = self.run, self.run.problem
+        checks, self._shown = problem.checks, False
+        self._found, at = minimum.examine(problem, run.solver, run.store.state)
+        self._checks_left -= problem.checks - checks
+        if self._found is None and self._checks_left < 0:
+            self._found = minimum.unfinished(problem.epsilon)
+        failed = self._found is not None and self._found.name != "converged"
+        if failed and self.last.status == Status.AT_THE_EDGE:
+            self._found = Ending.of(Status.AT_THE_EDGE)
+        return at
+
+    def _try_differences(self) -> None:
+        """Start again with them, or else say which derivative is missing."""
+        problem, self._shown = self.run.problem, False
+        point = np.asarray(tf.convert_to_tensor(self.run.store.state.point), np.float64)
+        missing = np.flatnonzero(~np.isfinite(problem.evaluate(point).gradient))
+        if not len(missing):
+            self._restart_at(point)
+            return
+        row = self.run.first_bad_row(point)
+        reason = f"{len(missing):,} unknowns need them, and {MOST_UNKNOWNS} is the most"
+        if len(missing) <= MOST_UNKNOWNS:
+            reason = "the loss is not finite on either side"
+        self._found = Ending.of(
+            Status.NO_GRADIENT,
+            name=problem.layout.name_of(int(missing[0])),
+            where="" if row is None else f", first for residual {row}",
+            reason=reason,
+        )
+
+    def _restart_at(self, point: np.ndarray) -> None:
         run = self.run
-        chunk = self._run_chunk(budget)
-        if chunk.status != Status.NO_LOWER_POINT or self._has_arrived:
-            return
-        checks, shown, self._shown = run.problem.checks, self._shown, False
-        self._found, at = minimum.examine(run.problem, run.solver, run.store.state)
-        self._shown = shown and run.problem.checks == checks
-        if at is None:
-            return
-        run.store.restart(tf.cast(scalar(at.point), run.problem.layout.dtype))
+        run.commit(0)
+        run.store.restart(tf.cast(scalar(point), run.problem.layout.dtype))
+        if run.problem.relay():
+            run.renew()
+            self._program = None
         self._run_chunk(0)
-        if chunk.iterations:  # The test's own steps complete the last iteration.
-            for values in self._history.values():
-                values.pop()
-        self._record(np.array([[self.last.loss, *at.terms]]))
 
     def _run_chunk(self, budget: int) -> _Chunk:
         run, self._shown = self.run, False

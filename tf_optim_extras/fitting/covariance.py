@@ -105,11 +105,10 @@ def covariance(
     try:
         # XLA would take longer to compile than these few evaluations take to run.
         problem = Problem(objective(fn, layout, arguments), jit_compile=False, box=box)
-        inner = unknowns.off_steep_bounds(problem)
         if kind == "residuals":
-            found = of_residuals(problem, inner, noise_model, limit)
+            found = of_residuals(problem, unknowns, noise_model, limit)
         else:
-            found = of_likelihood(problem, inner)
+            found = of_likelihood(problem, unknowns)
     finally:
         layout.write(start)
     return _report(found, unknowns, selection, problem.epsilon)

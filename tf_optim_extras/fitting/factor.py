@@ -5,8 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_optim_extras.problem.bounds import Box, blocked
-from tf_optim_extras.problem.problem import Problem
-from tf_optim_extras.tensors import epsilon
 
 # The share of an unknown's variance from which unmeasured directions matter.
 _MATTERS = 0.1
@@ -24,24 +22,6 @@ class FittedPoint(NamedTuple):
         if self.box is None:
             return np.ones(len(self.point), bool)
         return ~blocked(self.box, self.point, -gradient)
-
-    def off_steep_bounds(self, problem: Problem) -> "FittedPoint":
-        """Move a bound a hair inward, with its unknown, if the slope is infinite there.
-
-        Such a slope, as of √x at 0, would turn the others' derivatives into NaN.
-        """
-        if self.box is None:
-            return self
-        layout, point = problem.layout, self.point
-        found = problem.evaluate(point)
-        coarsest = max((variable.dtype for variable in layout.variables), key=epsilon)
-        least = float(np.finfo(coarsest.as_numpy_dtype).tiny) ** 0.5
-        hair = np.maximum(2 * layout.epsilon * np.abs(point), least)
-        low, high = self.box
-        hair *= ~np.isfinite(found.gradient) & (low < high)
-        up, down = hair * (point == low), hair * (point == high)
-        box = Box(low + up, high - down)
-        return self._replace(point=point + up - down, box=box)
 
 
 class CovarianceFactor(NamedTuple):

@@ -20,6 +20,7 @@ from tf_optim_extras.fitting.factor import (
     is_negligible,
     require_finite,
 )
+from tf_optim_extras.problem.differences import Differences
 from tf_optim_extras.problem.objective import Objective
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import call_user
@@ -114,17 +115,44 @@ def _hessian_function(
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Return H as a function of the point, with zeros for the unknowns held."""
 
-    def call(point: np.ndarray) -> np.ndarray:
+    def gradient(point: np.ndarray) -> np.ndarray:
+        return problem.evaluate(point).gradient * free
+
+    def automatic(point: np.ndarray) -> np.ndarray:
+        if problem.is_opaque:
+            return np.full((len(point),) * 2, np.nan)
         try:
-            hessian = problem.derived(_hessian, [len(point)])(point)[0].numpy()
+            return problem.derived(_hessian, [len(point)])(point)[0].numpy()
         except LookupError as error:
             raise ValueError(
                 'kind="likelihood" needs second derivatives, but TensorFlow has none '
                 f"for an op in `fn` ({error}). Write that part with other ops."
             ) from error
-        return np.where(free[:, None] & free, hessian, 0)
+
+    def call(point: np.ndarray) -> np.ndarray:
+        hessian = np.where(free[:, None] & free, automatic(point), 0)
+        if np.isfinite(hessian).all():
+            return hessian
+        return _by_differences(problem, gradient, hessian, point)
 
     return call
+
+
+def _by_differences(
+    problem: Problem,
+    gradient: Callable[[np.ndarray], np.ndarray],
+    hessian: np.ndarray,
+    point: np.ndarray,
+) -> np.ndarray:
+    """Complete H. The gradient may itself be a difference, and so is less precise."""
+    box = problem.box and problem.box.on_host()
+    # Its entries count in units of the loss, which is a log-likelihood.
+    sizes = np.where(point == 0, 1, np.abs(point))
+    differences = Differences(
+        lambda point: sizes * gradient(point), box, problem.epsilon ** (2 / 3)
+    )
+    scaled = sizes[:, None] * hessian, point, differences.function(point)
+    return differences.completed(*scaled) / sizes[:, None]
 
 
 def _inside(unknowns: FittedPoint, point: np.ndarray) -> np.ndarray:

@@ -16,7 +16,6 @@ import scipy.linalg
 import tensorflow as tf
 
 from tf_optim_extras import _checks
-from tf_optim_extras._types import Args
 from tf_optim_extras.fitting import noise
 from tf_optim_extras.fitting.factor import (
     CovarianceFactor,
@@ -25,10 +24,14 @@ from tf_optim_extras.fitting.factor import (
     is_negligible,
     require_finite,
 )
-from tf_optim_extras.gauss_newton.linearisation import jacobian_part
+from tf_optim_extras.gauss_newton.linearisation import (
+    completed_part,
+    flat_outputs,
+    jacobian_part,
+)
 from tf_optim_extras.gauss_newton.planning import JacobianPlan, plan_jacobian
 from tf_optim_extras.problem.problem import Problem
-from tf_optim_extras.problem.residuals import ROBUST, ResidualObjective
+from tf_optim_extras.problem.residuals import ROBUST
 from tf_optim_extras.tensors import scalar
 
 
@@ -45,7 +48,9 @@ def of_residuals(
 ) -> CovarianceFactor:
     """Return the factor for a problem whose objective is a `ResidualObjective`."""
     point = unknowns.point
-    raw = [block.numpy() for block in problem.derived(_residuals, [len(point)])(point)]
+    raw = [
+        block.numpy() for block in problem.derived(flat_outputs, [len(point)])(point)
+    ]
     sizes = np.array([len(block) for block in raw])
     if sizes.sum() == 1 < len(point):
         raise ValueError(
@@ -101,13 +106,6 @@ def of_residuals(
     )
 
 
-def _residuals(
-    objective: ResidualObjective, point: tf.Tensor, args: Args
-) -> list[tf.Tensor]:
-    objective.move_to(point)
-    return [scalar(tf.reshape(block, [-1])) for block in objective.outputs(args)]
-
-
 def _compressed(
     problem: Problem,
     plan: JacobianPlan,
@@ -123,13 +121,15 @@ def _compressed(
     part_of = problem.derived(
         jacobian_part, size, rows, rows, [], settings=(plan.blocks,)
     )
-    joined, ones = scalar(np.concatenate(residuals)), tf.ones(rows, tf.float64)
+    joined, ones = scalar(np.concatenate(residuals)), np.ones(rows)
     factors = [np.zeros([0, len(point) + 1]) for _ in plan.blocks]
     cuts = np.cumsum([block.stride for block in plan.blocks])[:-1]
     for part in range(plan.parts):
         jacobian, values = (
             t.numpy() for t in part_of(point, joined, ones, float(part))
         )
+        if not np.isfinite(jacobian).all():
+            jacobian = completed_part(problem, plan, jacobian, point, ones, part)
         require_finite("derivatives", jacobian)
         for i, run in enumerate(np.split(np.c_[jacobian, values], cuts)):
             both = np.r_[factors[i], np.sqrt(weights[i]) * run]

@@ -4,26 +4,16 @@ On a CPU, TensorFlow's kernels take several times as long as SciPy's. On any oth
 device the matrices stay there. Vectors are NumPy arrays in both cases.
 """
 
-import contextlib
-import functools
-from collections.abc import Iterator
 from typing import Protocol, TypeAlias
 
 import numpy as np
 import tensorflow as tf
-import threadpoolctl
 from scipy.linalg import blas, lapack
 
 from tf_optim_extras.problem.programs import Program
 from tf_optim_extras.tensors import count, scalar, with_row, without
 
 Matrix: TypeAlias = np.ndarray | tf.Tensor
-
-# Multiplications from which BLAS may use its threads. They spin for a while after
-# each call, which slows TensorFlow by more than they gain on anything smaller.
-_WORTH_THREADS = 3e8
-# For a matrix with fewer entries, BLAS uses one thread of its own accord.
-_TINY = 2**13
 
 
 class Algebra(Protocol):
@@ -85,8 +75,7 @@ class SciPyAlgebra:
     def times(
         self, matrix: Matrix, vector: np.ndarray, transpose: bool = False
     ) -> np.ndarray:
-        with _threads_for(matrix, 1):
-            return blas.dgemv(1.0, matrix.T, vector, trans=not transpose)
+        return blas.dgemv(1.0, matrix.T, vector, trans=not transpose)
 
     def column_norms(self, matrix: Matrix) -> np.ndarray:
         return np.sqrt(np.einsum("ij,ij->j", matrix, matrix))
@@ -95,36 +84,31 @@ class SciPyAlgebra:
         self, matrix: Matrix, of_rows: bool = False, add_to: Matrix | None = None
     ) -> Matrix:
         more = {} if add_to is None else {"beta": 1.0, "c": add_to, "overwrite_c": True}
-        with _threads_for(matrix, matrix.shape[not of_rows] / 2):
-            return blas.dsyrk(1.0, matrix.T, trans=of_rows, lower=True, **more)
+        return blas.dsyrk(1.0, matrix.T, trans=of_rows, lower=True, **more)
 
     def diagonal(self, symmetric: Matrix) -> np.ndarray:
         return symmetric.diagonal()
 
     def symmetric_times(self, symmetric: Matrix, vector: np.ndarray) -> np.ndarray:
-        with _threads_for(symmetric, 1):
-            return blas.dsymv(1.0, symmetric, vector, lower=True)
+        return blas.dsymv(1.0, symmetric, vector, lower=True)
 
     def cholesky(self, symmetric: Matrix, shift: np.ndarray | float) -> Matrix:
         shifted = np.array(symmetric, order="F")
         shifted[np.diag_indices_from(shifted)] += shift
-        with _threads_for(shifted, len(shifted) / 6):
-            factor, failed = lapack.dpotrf(
-                shifted, lower=True, clean=False, overwrite_a=True
-            )
+        factor, failed = lapack.dpotrf(
+            shifted, lower=True, clean=False, overwrite_a=True
+        )
         if failed:
             factor[0, 0] = np.nan
         return factor
 
     def triangle(self, matrix: Matrix) -> Matrix:
         columns = matrix.shape[1]
-        with _threads_for(matrix, columns):
-            return np.triu(lapack.dgeqrt(min(96, columns), matrix)[0][:columns])
+        return np.triu(lapack.dgeqrt(min(96, columns), matrix)[0][:columns])
 
     def cholesky_by_qr(self, upper: Matrix, roots: np.ndarray) -> Matrix:
         size = len(upper)
-        with _threads_for(upper, size / 3):
-            joined = lapack.dtpqrt(size, min(32, size), upper, np.diag(roots).T)[0]
+        joined = lapack.dtpqrt(size, min(32, size), upper, np.diag(roots).T)[0]
         return np.asfortranarray(joined.T)
 
     def cholesky_solve(self, factor: Matrix, vector: np.ndarray) -> np.ndarray:
@@ -134,37 +118,10 @@ class SciPyAlgebra:
         rows, columns = matrix.shape
         stacked = np.empty((rows + columns, columns), order="F")
         stacked[:rows], stacked[rows:] = matrix, root * np.eye(columns)
-        with _threads_for(stacked, 2 * columns):
-            packed, factors = lapack.dgeqrf(stacked, overwrite_a=True)[:2]
-            inverse = np.triu(lapack.dtrtri(packed[:columns])[0])
-            q = lapack.dorgqr(packed, factors, overwrite_a=True)[0]
+        packed, factors = lapack.dgeqrf(stacked, overwrite_a=True)[:2]
+        inverse = np.triu(lapack.dtrtri(packed[:columns])[0])
+        q = lapack.dorgqr(packed, factors, overwrite_a=True)[0]
         return np.ascontiguousarray(inverse), np.ascontiguousarray(q[:rows].T)
-
-
-@functools.cache
-def _libraries() -> list[threadpoolctl.LibController]:
-    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
-
-
-def _threads_for(
-    matrix: np.ndarray, passes: float
-) -> contextlib.AbstractContextManager[None]:
-    """Limit the threads for work of so many multiplications by each entry."""
-    if matrix.size < _TINY or matrix.size * passes >= _WORTH_THREADS:
-        return contextlib.nullcontext()
-    return _one_thread()
-
-
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    before = [(library, library.num_threads) for library in _libraries()]
-    try:
-        for library, _ in before:
-            library.set_num_threads(1)
-        yield
-    finally:
-        for library, threads in before:
-            library.set_num_threads(threads)
 
 
 class TensorFlowAlgebra:

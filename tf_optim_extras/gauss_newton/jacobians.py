@@ -1,11 +1,13 @@
-"""Rows of the Jacobian of one block of outputs, in one of three modes.
+"""Rows of the Jacobian of one block of outputs, in one of four modes.
 
 rows      Call the function on single rows of `args`. All the rows together cost
           about one gradient, but each output must depend on its own row alone.
 columns   One pass over all the outputs for each unknown.
 entries   One pass over all the outputs for each output.
+unknown   For a function that hides its derivatives: NaN, which differences replace.
 """
 
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -22,7 +24,7 @@ _OUTPUTS_AT_ONCE = 2**17
 class JacobianMode(NamedTuple):
     """How to differentiate one block."""
 
-    kind: Literal["rows", "columns", "entries"]
+    kind: Literal["rows", "columns", "entries", "unknown"]
     vectorised: bool
     #: For "rows", the place of a tensor in `row_tensors` that has the block's rows.
     leader: int = 0
@@ -94,7 +96,9 @@ def jacobian_rows(
         found = tape.gradient(product, seeds[0], _unit(index, product))
         return seeds[0] if found is None else tf.convert_to_tensor(found)
 
-    if mode.kind == "rows":
+    if mode.kind == "unknown":
+        matrix = tf.fill([entries.shape[0], unknowns], scalar(math.nan))
+    elif mode.kind == "rows":
         matrix = _mapped(of_row, entries, entries.shape[0] * mode.vectorised)
     elif mode.kind == "entries":
         matrix = _mapped(lambda entry: gradient(args, entry), entries, group)

@@ -5,6 +5,7 @@ residuals r = u/√w, and J is the Jacobian of the outputs with its rows times �
 functions that end in `args` are traced by `Problem.derived`.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import TypeAlias, cast
@@ -18,6 +19,7 @@ from tf_optim_extras.gauss_newton.jacobians import BlockPlan, jacobian_rows
 from tf_optim_extras.gauss_newton.planning import JacobianPlan, plan_jacobian
 from tf_optim_extras.gauss_newton.solver import residual_rounding
 from tf_optim_extras.gauss_newton.systems import NormalEquations, System, Vector
+from tf_optim_extras.problem.differences import Differences
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import GaussNewtonObjective
 from tf_optim_extras.tensors import Evaluation, count, scalar, without
@@ -70,6 +72,8 @@ class Linearisation:
             norms, at.point, precision
         )
         allowed = blur * (norms + np.sqrt(precision) * norms.max())
+        if self._problem.has_differenced:
+            allowed += precision ** (1 / 3) * np.sqrt(squares) * norms
         return system, not np.any(np.abs(product - at.gradient / 2) > allowed)
 
     def _from_jacobian(
@@ -78,15 +82,41 @@ class Linearisation:
         """Return the system, Jᵀr and ‖r‖²."""
         tensor, *vectors = self._whole(at.point)
         jacobian = self._algebra.matrix(tensor)
-        residuals, factors = (vector.numpy() for vector in vectors)
+        residuals, roots, factors = (vector.numpy() for vector in vectors)
 
         def probe(trial: Vector) -> tuple[float, Vector]:
             value, slopes = self._slopes(trial)
             return value.numpy(), slopes.numpy() * factors
 
         system = systems.of_jacobian(self._algebra, jacobian, residuals, probe, fine)
+        if not np.isfinite(system.norms).all():
+            jacobian = self._completed(tensor, at.point, roots, 0)
+            system = systems.of_jacobian(
+                self._algebra, jacobian, residuals, probe, fine
+            )
         product = self._algebra.times(jacobian, residuals, transpose=True)
         return system, product, np.sum(residuals**2)
+
+    def _completed(
+        self, rows: tf.Tensor, point: Vector, roots: Vector, part: int
+    ) -> algebra.Matrix:
+        whole = completed_part(
+            self._problem, self.plan, rows.numpy(), point, roots, part
+        )
+        return self._algebra.matrix(scalar(whole))
+
+    def first_bad_row(self, point: Vector) -> int | None:
+        """Return the first residual whose automatic derivative is not finite."""
+        if self.plan.sharded:
+            return None
+        plan, size = self.plan, [len(point)]
+        derived = functools.partial(self._problem.derived, settings=(plan.blocks,))
+        part_of = derived(jacobian_part, size, [plan.rows], [plan.rows], [])
+        ones, bad = np.ones(plan.rows), []
+        for part in range(plan.parts):
+            rows = part_of(point, ones, ones, float(part))[0].numpy()
+            bad += _entries(plan, part)[0][~np.isfinite(rows).all(1)].tolist()
+        return min(bad, default=None)
 
     def _normal_equations(
         self, at: Evaluation, _: bool
@@ -104,6 +134,8 @@ class Linearisation:
             for part in range(self.plan.parts):
                 tensor, own = self._part(at.point, residuals, roots, float(part))
                 rows = self._algebra.matrix(tensor)
+                if not np.isfinite(self._algebra.column_norms(rows)).all():
+                    rows = self._completed(tensor, at.point, roots.numpy(), part)
                 gram = self._algebra.gram(rows, add_to=gram)
                 product += self._algebra.times(rows, own.numpy(), transpose=True)
 
@@ -114,6 +146,49 @@ class Linearisation:
         ridge = 0.0 if self._ridge is None else self._ridge
         system = NormalEquations(self._algebra, gram, at.gradient / 2, probe, ridge)
         return system, product, squares
+
+
+def completed_part(
+    problem: Problem,
+    plan: JacobianPlan,
+    rows: np.ndarray,
+    point: Vector,
+    roots: Vector,
+    part: int,
+) -> np.ndarray:
+    """Give finite differences to a part of J where it is not finite."""
+    outputs = problem.derived(flat_outputs, [len(point)])
+    entries, exist = _entries(plan, part)
+    factors = roots[entries] * exist
+
+    def function(point: Vector) -> Vector:
+        problem.checks += 1
+        with contextlib.suppress(tf.errors.OpError):  # Outside the function's domain.
+            return np.concatenate(outputs(point))[entries] * factors
+        return np.full(len(entries), np.nan)
+
+    box = problem.box and problem.box.on_host()
+    differences = Differences(function, box, problem.epsilon)
+    return differences.completed(rows, point, function(point))
+
+
+def _entries(plan: JacobianPlan, part: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the residual behind each row of a part, and which rows are no padding."""
+    entries, exist, before = [], [], 0
+    for block in plan.blocks:
+        wanted = part * block.stride + np.arange(block.stride)
+        entries.append(before + np.minimum(wanted, block.size - 1))
+        exist.append(wanted < block.size)
+        before += block.size
+    return np.concatenate(entries), np.concatenate(exist)
+
+
+def flat_outputs(
+    objective: GaussNewtonObjective, point: tf.Tensor, args: Args
+) -> list[tf.Tensor]:
+    """Return each block of outputs as a vector."""
+    objective.move_to(point)
+    return [scalar(tf.reshape(block, [-1])) for block in objective.outputs(args)]
 
 
 def _joined(blocks: Blocks, vectors: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -146,12 +221,13 @@ def _residuals(
 def _whole(
     blocks: Blocks, objective: GaussNewtonObjective, point: tf.Tensor, args: Args
 ) -> list[tf.Tensor]:
-    """Return J, r and 1/√w."""
+    """Return J, r, √w and 1/√w."""
     residuals, roots = _residuals(blocks, objective, point, args)
     by_block = (
         tf.split(v, [block.size for block in blocks]) for v in (residuals, roots)
     )
-    return [*_rows(blocks, objective, args, count(0), *by_block), _inverse(roots)]
+    jacobian, residuals = _rows(blocks, objective, args, count(0), *by_block)
+    return [jacobian, residuals, roots, _inverse(roots)]
 
 
 def jacobian_part(

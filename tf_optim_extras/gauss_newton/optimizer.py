@@ -161,14 +161,13 @@ def _start(task: Task, layout: Layout, optimizer: LevenbergMarquardt | None) -> 
             raise ValueError(NEEDS_RESIDUALS)
         return made
 
+    def limit() -> int:
+        return _MAX_MATRIX_BYTES if optimizer is None else optimizer.max_matrix_bytes
+
     def prepare() -> tuple[LMSolver, LeastSquares]:
-        solver, limit = LMSolver(), _MAX_MATRIX_BYTES
-        if optimizer is not None:
-            solver, limit = optimizer._solver(layout), optimizer.max_matrix_bytes
-        linearise, box = (
-            Linearisation(problem, limit),
-            problem.box and problem.box.on_host(),
-        )
+        solver = LMSolver() if optimizer is None else optimizer._solver(layout)
+        linearise = Linearisation(problem, limit())
+        box = problem.box and problem.box.on_host()
         rows = linearise.plan.rows
         return solver, LeastSquares(
             problem.evaluate, linearise, box, problem.epsilon, rows
@@ -181,4 +180,8 @@ def _start(task: Task, layout: Layout, optimizer: LevenbergMarquardt | None) -> 
     saved = None if optimizer is None else optimizer._memory()
     store = _HostState(LMSolver().init(np.zeros(layout.size)), saved)
     with task._replace(objective=objective).posed(layout) as problem:
-        return Run("LevenbergMarquardt", problem, store, prepare, commit)
+        run = Run("LevenbergMarquardt", problem, store, prepare, commit)
+    run.first_bad_row = lambda point: Linearisation(problem, limit()).first_bad_row(
+        point
+    )
+    return run

@@ -128,7 +128,7 @@ def _learn(
     sizes, rows, varying = (
         found.tolist() for found in _run(problem, _shapes, (), [start])[0]
     )
-    if old is not None and old.sizes == sizes and at is None:
+    if old is not None and old.sizes == sizes and at is None and not problem.is_opaque:
         return old
     if 0 in sizes:
         raise ValueError(
@@ -136,6 +136,8 @@ def _learn(
             "Check the data, or leave the block out."
         )
     known = _Structure(sizes, rows, bool(varying), [])
+    if problem.is_opaque:
+        return known._replace(modes=[JacobianMode("unknown", False)] * len(sizes))
     drafts = _divide(objective, known, max_bytes).blocks
     # Zero weights can hide how rows are coupled, and so can any one point.
     points = [clipped(problem.box, nudged(start)), start if at is None else scalar(at)]
@@ -195,17 +197,22 @@ def _first_sound(
         except Exception as error:  # The loss has run, so the mode is to blame.
             cause = error
             continue
-        finite = [r for r in results if np.isfinite(r[1]).all()]
-        if all(
-            (abs(found - wanted) <= precision * (size + precision * size.max())).all()
-            for found, wanted, size in finite
-        ):
+        if all(_agrees(*result, precision) for result in results):
             return mode
     raise ValueError(
         "No Jacobian agrees with the gradient. The outputs are random, or come from a "
         "compiled model that couples the rows of a batch. Remove dropout and sampling; "
         "for coupled rows, use `least_squares` or `LBFGS`."
     ) from cause
+
+
+def _agrees(found: Vector, wanted: Vector, size: Vector, precision: float) -> bool:
+    finite = np.isfinite(wanted)
+    if not finite.all():  # Its NaN can spread to other columns of a sound Jacobian.
+        finite &= np.isfinite(found)
+    found, wanted, size = found[finite], wanted[finite], size[finite]
+    allowed = precision * (size + precision * size.max(initial=0))
+    return bool((abs(found - wanted) <= allowed).all())
 
 
 def _warn_if_slow(known: _Structure, unknowns: int) -> None:

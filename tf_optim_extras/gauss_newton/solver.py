@@ -20,7 +20,7 @@ import tensorflow as tf
 
 from tf_optim_extras.gauss_newton.step import Damped, DampedStep, Effort
 from tf_optim_extras.gauss_newton.systems import System, Vector
-from tf_optim_extras.problem.bounds import Box, free_gradient, is_held
+from tf_optim_extras.problem.bounds import Box, free_gradient
 from tf_optim_extras.solver.protocol import Evidence, Solver
 from tf_optim_extras.solver.statuses import Status
 from tf_optim_extras.tensors import Evaluation
@@ -285,13 +285,14 @@ class _DampingSearch:
         if self.flat:
             promised = abs(self.predicted)
         noise = max(_SLACK * self._rounding, 4 * self._jitter)
-        vanished = not norms.any()
-        # A factor on its bound of zero rightly silences other unknowns.
-        silenced = box is not None and (is_held(box, at) & (at.gradient != 0)).any()
-        if _is_curve_fit(at) and not silenced:
-            vanished |= bool(((norms <= 0) & (self._memory.max_norms > 0)).any())
-        vanished, idle = vanished and abs(at.value) > noise, self._memory.max_norms == 0
-        return Evidence(promised, noise, vanished=vanished, idle=idle)
+        blur = residual_rounding(norms, at.point, self._problem.epsilon)
+        is_exact = abs(at.value) <= noise and blur * blur > _SMALLEST_LOSS
+        # A column of nearly zeros does not mean that a huge move is harmless.
+        sizes = np.where(self._memory.magnitudes > 0, self._memory.magnitudes, np.inf)
+        scale = np.fmin(np.sqrt(abs(at.value)) / (10 * norms), sizes)
+        scale = np.where(scale < np.inf, scale, 1e-3)
+        scale = np.maximum(scale, 4 * self._problem.epsilon ** (2 / 3) * abs(at.point))
+        return Evidence(promised, noise, is_exact=is_exact, scale=scale)
 
 
 def residual_rounding(norms: Vector, point: Vector, precision: float) -> float:

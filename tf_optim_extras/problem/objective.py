@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_optim_extras import devices
 from tf_optim_extras._types import Args, Nest, UserFunction
 from tf_optim_extras.problem import programs
+from tf_optim_extras.problem.differences import MOST_UNKNOWNS
 from tf_optim_extras.tensors import Evaluation, largest, scalar, times
 from tf_optim_extras.variables import Layout, strategy_of
 
@@ -25,6 +26,16 @@ class LossInfo(NamedTuple):
     dtype: tf.DType
     term_names: tuple[str, ...]
     connected: tuple[bool, ...]  # For each variable, whether the loss uses it.
+
+    def require_a_variable(self) -> None:
+        """Raise if the loss uses none."""
+        if not any(self.connected):
+            raise ValueError(
+                "The loss depends on none of the variables. Call the model inside the "
+                "loss function. Compute the loss with TensorFlow or Keras ops if it "
+                f"has more than {MOST_UNKNOWNS} unknowns or is minimised inside a "
+                "`tf.function`: NumPy and `.numpy()` cut the gradient."
+            )
 
 
 def _has_other_workers(strategy: tf.distribute.Strategy) -> bool:
@@ -202,12 +213,6 @@ class Objective:
         seed = None if scale is None else tf.cast(scale, loss.dtype)
         gradients = tape.gradient(loss, variables, seed)
         connected = tuple(gradient is not None for gradient in gradients)
-        if not any(connected):
-            raise ValueError(
-                "The loss depends on none of the variables. Call the model inside the "
-                "loss function, and compute the loss with TensorFlow or Keras ops: "
-                "NumPy and `.numpy()` cut the gradient."
-            )
         gradient = self.layout.flatten(gradients)
         if scale is not None:
             gradient = times(1 / scale, gradient)
@@ -250,7 +255,7 @@ def _scalar(what: str, value: Nest) -> tf.Tensor:
             f"{what} must be a scalar tensor, but it is a {type(value).__name__}. The "
             "loss function must return `loss` or `(loss, {name: term})`."
         )
-    tensor = tf.convert_to_tensor(value)
+    tensor = scalar(value) if isinstance(value, float) else tf.convert_to_tensor(value)
     if tensor.shape.num_elements() not in (1, None):
         raise ValueError(
             f"{what} must be a scalar, but it has shape {tensor.shape}. Reduce it, for "

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_optim_extras import _checks, devices
 from tf_optim_extras._types import Concrete, Nest, Switch
-from tf_optim_extras.problem import programs, traces
+from tf_optim_extras.problem import gradients, programs, traces
 from tf_optim_extras.problem.activations import plain_tanh
 from tf_optim_extras.problem.arguments import Arguments
 from tf_optim_extras.problem.bounds import Box
@@ -74,7 +74,15 @@ class Problem:
         self._try_xla = wanted and objective.strategy is None
         self._eager = eager or tf.config.functions_run_eagerly()
         self._named: set[int] = set()  # Variables said to have no gradient.
-        self.refresh()
+        #: Whether the function hides its derivatives, so that all are differences.
+        self.is_opaque = False
+        #: Whether `evaluate` has had to take a finite difference.
+        self.has_differenced = False
+        self._is_relayed = False
+        self._trace_anew()
+        if self.trace.may_be_cut or not any(self.info.connected):
+            self._look_for_hidden_derivatives()
+        self._take_up()
         if self.layout.epsilon < epsilon(self.info.dtype):
             _checks.warn(
                 f"The weights are more precise than the {self.info.dtype.name} "
@@ -90,12 +98,15 @@ class Problem:
     @property
     def info(self) -> LossInfo:
         """What evaluating the loss has shown about it."""
-        return self.trace.info
+        info = self.trace.info
+        if self.is_opaque:
+            return info._replace(connected=(True,) * len(info.connected))
+        return info
 
     @property
     def epsilon(self) -> float:
         """The machine epsilon of the least precise of the loss and the variables."""
-        return self.loss.epsilon
+        return self._automatic.epsilon
 
     @property
     def mode(self) -> Mode:
@@ -121,6 +132,10 @@ class Problem:
 
         Functions and programs from before are outdated then.
         """
+        self._trace_anew()
+        self._take_up()
+
+    def _trace_anew(self) -> None:
         objective, layout = self.objective, self.layout
         given = Arguments(objective.args, layout, cast=False)
         # A loop over replicas cannot be compiled by XLA, but each one's share can.
@@ -132,7 +147,7 @@ class Problem:
         self.trace, self.checks = trace, self.checks + spent
         if trace.has_float16 and objective.loss_scale is None:
             self.objective = objective.with_loss_scale()
-            self.refresh()
+            self._trace_anew()
             return
         if trace.why_not_graph is not None and self._demand_xla:
             raise ValueError(
@@ -147,13 +162,41 @@ class Problem:
         if self.mode != "xla" and objective.strategy is None:
             closure = self._guarded(closure)
         precision = max(layout.epsilon, epsilon(trace.info.dtype))
-        self.loss = Loss(closure, len(trace.info.term_names), self.box, precision)
+        self._automatic = Loss(closure, len(trace.info.term_names), self.box, precision)
         self._evaluate: Callable[[tf.Tensor], list[tf.Tensor]] | None = None
         if trace.concrete is not None and self._hides_bad_indices and not spent:
             # Outside XLA, an index that is out of range is an error.
             trace.concrete(layout.read(), self._arguments.tensors)
             self.checks += 1
+
+    def _look_for_hidden_derivatives(self) -> None:
+        start = self.layout.read()
+        try:
+            self.is_opaque = self._is_relayed = gradients.is_cut(
+                self._checking, start, self.box, self.epsilon
+            )
+        finally:
+            self.layout.write(start)
+
+    def _take_up(self) -> None:
+        self.info.require_a_variable()
         self._name_unused_variables()
+        self.loss = self._automatic
+        if self._is_relayed:
+            relay = self.trace.noted("relay", gradients.Relay).serve(self.evaluate)
+            self.loss = self.loss._replace(closure=Closure(relay, []))
+
+    def relay(self) -> bool:
+        """Give `loss` the finite differences of `evaluate`, if it has needed any.
+
+        They would slow every compiled loop, so a run starts without them. Returns
+        whether `loss` has changed.
+        """
+        if self._is_relayed or not self.has_differenced:
+            return False
+        self._is_relayed = True
+        self._take_up()
+        return True
 
     def _name_unused_variables(self) -> None:
         unused = {i for i, used in enumerate(self.info.connected) if not used}
@@ -223,7 +266,7 @@ class Problem:
         insist = self._demand_xla and xla is None
         run: Callable[..., Nest] = functools.partial(function, *args)
         if self.mode != "eager":
-            use_xla = self.mode == "xla" and xla is not False
+            use_xla = self.mode == "xla" and xla is not False and not self._is_relayed
             run = Program(function, args, specs, use_xla, insist)
 
         def call(*tensors: tf.Tensor) -> Nest:
@@ -262,13 +305,32 @@ class Problem:
         return lambda *arrays: run(*map(scalar, arrays))
 
     def evaluate(self, point: np.ndarray) -> Evaluation:
-        """Evaluate from Python, in float64 arrays. The weights are left at `point`."""
+        """Evaluate from Python, in float64 arrays. The weights are left at `point`.
+
+        Where the loss is finite and its automatic gradient is not, that is completed
+        by finite differences.
+        """
+        found = self._automatically(point)
+        if self.is_opaque:
+            found = gradients.without_gradient(found)
+        if np.isfinite(found.gradient).all() or not math.isfinite(found.value):
+            return found
+        found = gradients.completed(self._checking, found, self.box, self.epsilon)
+        self.has_differenced |= bool(np.isfinite(found.gradient).all())
+        self.layout.write(tf.cast(scalar(point), self.layout.dtype))
+        return found
+
+    def _automatically(self, point: np.ndarray) -> Evaluation:
         if self._evaluate is None:
             spec = tf.TensorSpec([self.layout.size], tf.float64)
             self._evaluate = self.program(
-                _in_float64, [self.loss, self.layout.dtype], spec
+                _in_float64, [self._automatic, self.layout.dtype], spec
             )
         return Evaluation(*(part.numpy() for part in self._evaluate(scalar(point))))
+
+    def _checking(self, point: np.ndarray) -> Evaluation:
+        self.checks += 1
+        return self._automatically(point)
 
     def say_if_slow(self, refusal: str | None = None) -> None:
         """Warn, once for each trace, that it runs in a slower mode than was wanted."""

@@ -7,7 +7,7 @@ Nothing is evaluated, so no change can drown in rounding, and no weight is touch
 
 import contextlib
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _internals
-from tf_optim_extras._types import Args, Concrete, Nest
+from tf_optim_extras._types import Args, Concrete, Nest, NodeDef
 from tf_optim_extras.data import has_pandas
 from tf_optim_extras.problem import graphs, programs
 from tf_optim_extras.problem.arguments import Arguments
@@ -78,6 +78,8 @@ class Trace:
     why_not_xla: str | None = None
     why_not_graph: str | None = None
     fingerprint: Fingerprint | None = None  # None if the loss was promised fixed.
+    #: Whether code outside TensorFlow computes a part for which it gives no gradient.
+    may_be_cut: bool = False
     has_indices: bool = False
     has_float16: bool = False
     has_float32_products: bool = False
@@ -147,7 +149,7 @@ def _new_trace(
     if isinstance(outcome, Trace):
         return outcome, spent
     seen, more = _untraced(objective, arguments)
-    return replace(seen, why_not_graph=outcome), spent + more
+    return replace(seen, why_not_graph=outcome, may_be_cut=True), spent + more
 
 
 def _untraced(objective: Objective, given: Arguments) -> tuple[Trace, int]:
@@ -231,12 +233,22 @@ def _record(
         for_xla,
         "XLA would skip the assertions in it" if ops & _ASSERTIONS else None,
         fingerprint=before,
+        may_be_cut=not ops.isdisjoint(_PYTHON_OPS) and not _has_own_gradient(concrete),
         has_indices=any(op.startswith(_INDEXING) for op in ops),
         has_float16=bool(by_dtype[tf.float16]),
         has_float32_products=any(
             op.startswith(_PRODUCTS) for op in by_dtype[tf.float32]
         ),
     )
+
+
+def _has_own_gradient(concrete: Concrete) -> bool:
+    return _uses_users_gradient(graphs.all_nodes(concrete.graph.as_graph_def()))
+
+
+def _uses_users_gradient(nodes: Iterable[NodeDef]) -> bool:
+    custom = filter(None, map(_internals.custom_gradient_of, nodes))
+    return not all(map(_internals.is_tensorflows_gradient, custom))
 
 
 def bind(concrete: Concrete, objective: Objective) -> Closure:
@@ -282,8 +294,7 @@ def _fingerprint(
     graph, outputs = _graph_of(call, arguments.tensors)
     definition = graph.as_graph_def()
     nodes = list(graphs.all_nodes(definition))
-    custom = filter(None, map(_internals.custom_gradient_of, nodes))
-    users_gradient = not all(map(_internals.is_tensorflows_gradient, custom))
+    users_gradient = _uses_users_gradient(nodes)
     graphs.release(definition)
     if users_gradient and not with_gradient:
         # Such a gradient is the user's code too, and the forward graph lacks it.

@@ -30,7 +30,7 @@ from tf_optim_extras.quasi_newton.state import (
 )
 from tf_optim_extras.solver import rescaling
 from tf_optim_extras.solver.protocol import PATIENCE, ROUNDING
-from tf_optim_extras.solver.statuses import Status, last_that_holds
+from tf_optim_extras.solver.statuses import Status, by_gradient, last_that_holds
 from tf_optim_extras.tensors import (
     Evaluation,
     count,
@@ -299,6 +299,6 @@ def _status(settings: Settings, state: EngineState) -> tf.Tensor:
             Status.NO_LOWER_POINT,
         ),
         (small_decrease, Status.SMALL_DECREASE),
-        (state.gradient_norm <= settings.tolerance, Status.SMALL_GRADIENT),
+        *by_gradient(state.gradient_norm, settings.tolerance),
         (~finite, Status.NON_FINITE),
     )

@@ -25,7 +25,8 @@ class LBFGS(QuasiNewton):
     Args:
         history_size: how many pairs of steps and gradient changes to keep.
             None keeps as many as fit in 256 MiB, from 10 to 100.
-        tolerance: stop when no gradient entry is larger than this.
+        tolerance: stop when no gradient entry is larger than this. With 0, a run
+            ends when rounding hides any further decrease, whatever the units.
         loss_tolerance: stop when an iteration lowers the loss by no more than
             this fraction. It counts only above rounding level.
         max_matrix_bytes: refuse a history whose products, three float64 matrices
@@ -48,7 +49,7 @@ class LBFGS(QuasiNewton):
         self,
         *,
         history_size: int | None = None,
-        tolerance: float = 1e-8,
+        tolerance: float = 0.0,
         loss_tolerance: float = 0.0,
         max_matrix_bytes: int = 2**31,
         name: str | None = None,
@@ -84,7 +85,7 @@ class _DenseQuasiNewton(QuasiNewton):
     def __init__(
         self,
         *,
-        tolerance: float = 1e-8,
+        tolerance: float = 0.0,
         loss_tolerance: float = 0.0,
         max_matrix_bytes: int = 2**31,
         name: str | None = None,
@@ -108,7 +109,8 @@ class BFGS(_DenseQuasiNewton):
     """BFGS with a dense inverse Hessian. It is used as `LBFGS` is.
 
     Args:
-        tolerance: stop when no gradient entry is larger than this.
+        tolerance: stop when no gradient entry is larger than this. With 0, a run
+            ends when rounding hides any further decrease, whatever the units.
         loss_tolerance: stop when an iteration lowers the loss by no more than
             this fraction. It counts only above rounding level.
         max_matrix_bytes: refuse a larger matrix. The default allows 16,384

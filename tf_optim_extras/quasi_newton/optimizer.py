@@ -25,7 +25,7 @@ from tf_optim_extras.solver import minimum
 from tf_optim_extras.solver.loss_inbox import DeferredError, LossInbox
 from tf_optim_extras.solver.optimizer import Built, SolverOptimizer
 from tf_optim_extras.solver.protocol import Run, Task
-from tf_optim_extras.solver.statuses import Ending, Status, warn_if_tiny
+from tf_optim_extras.solver.statuses import Ending, Status
 from tf_optim_extras.tensors import Evaluation, count, epsilon, number, scalar
 from tf_optim_extras.variables import Layout, backing
 
@@ -108,7 +108,7 @@ class QuasiNewton(SolverOptimizer):
         """For the drivers: get ready to solve `task`."""
         run = super().start_run(task)
         self._run.state.phase.assign(count(START), read_value=False)
-        self._run.tf32 = run.problem.tf32
+        self._run.tf32, run.close = run.problem.tf32, self._run.note_end
         return run
 
     def scale_loss(self, loss: TensorLike) -> TensorLike:
@@ -209,8 +209,6 @@ class QuasiNewton(SolverOptimizer):
         )
         run.suspend()
         run.raise_pending()
-        if tf.executing_eagerly() and (result := self.result):
-            warn_if_tiny(self, result, run.layout)
         if untried:
             _checks.warn(
                 f"{type(self).__name__} stopped before trying a new point: its first "
@@ -244,12 +242,13 @@ class QuasiNewton(SolverOptimizer):
         for error in self._run.errors:
             if error.is_set:
                 ending = Ending(Status.NOISY, error.message)
+        name, message = self._run.noted_end() or (ending.name, ending.message)
         iterations = int(state.iterations.numpy())
         recent = np.arange(max(iterations - RECORD_LENGTH, 0), iterations)
         return Result(
             type(self).__name__,
-            ending.name,
-            ending.message,
+            name,
+            message,
             loss=float(state.value.numpy()),
             gradient_norm=float(state.gradient_norm.numpy()),
             iterations=iterations,

@@ -21,6 +21,7 @@ from tf_optim_extras.quasi_newton.state import (
     EngineState,
     Settings,
 )
+from tf_optim_extras.result import Result, StatusName
 from tf_optim_extras.solver.loss_inbox import DeferredError
 from tf_optim_extras.solver.optimizer import Built
 from tf_optim_extras.solver.statuses import Status
@@ -126,6 +127,21 @@ class SteppedRun:
         self.box: Box | None = None
         #: Whether TensorFloat-32 has rounded products in the last loss.
         self.tf32 = False
+        self._ends: dict[bytes, tuple[StatusName, str]] = {}
+
+    def note_end(self, result: Result) -> None:
+        """Keep what a driver's test of a minimum has found, which the state lacks."""
+        is_tested = result.status in ("converged", "stalled")
+        self._ends = (
+            {self._stamp(): (result.status, result.message)} if is_tested else {}
+        )
+
+    def noted_end(self) -> tuple[StatusName, str] | None:
+        """Return the noted status and message, unless the run has gone on since."""
+        return self._ends.get(self._stamp())
+
+    def _stamp(self) -> bytes:
+        return self.state.stamp.numpy().tobytes()
 
     def raise_pending(self) -> None:
         """Raise an error that a step under XLA could not."""

@@ -1,59 +1,98 @@
-"""The one test of a minimum, for a method that finds no lower point.
+"""The one test of a minimum, for a method that can do no more.
 
-A point is a minimum if no model of the loss, in the unknowns' own scales, promises a
-decrease beyond the loss's rounding error. A method with such a model, as a curvature
-or a Jacobian is, gives its `Evidence`. For any other, `newton` finds it.
+1. `newton` takes steps, off a saddle too, until no model of the loss promises a
+   decrease beyond its rounding error.
+2. `plateaus` moves each unknown in which the loss is flat.
+3. `valleys` follows the directions in which only combinations of them are.
+
+Any of the three may find a lower point, from which the method then goes on.
 """
 
-import contextlib
-import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks
-from tf_optim_extras.problem.bounds import free_gradient
+from tf_optim_extras.problem.bounds import Box, has_other_constraint
 from tf_optim_extras.problem.problem import Problem
-from tf_optim_extras.solver import newton
+from tf_optim_extras.solver import constraints, newton, plateaus, valleys
+from tf_optim_extras.solver.newton import Descent, Surface
 from tf_optim_extras.solver.protocol import Evidence, Solver, State
 from tf_optim_extras.solver.statuses import Ending, Status
 from tf_optim_extras.tensors import Evaluation, epsilon, number, rounding_error
 
-# An unknown at 0 shows nothing of its unit, so the moves off a saddle span many.
-_LENGTHS_AT_ZERO = 10.0 ** np.arange(-12, 1, 2)
-# Any other moves by this share of its size. A longer move could find another minimum.
-_SHARE = 1e-2
+# A method goes on after unfinished Newton steps if they gained this share of the loss.
+_WORTHWHILE = 1e-2
 
 
 class Finding(NamedTuple):
     """What the test has led to."""
 
     ending: Ending | None  # None if the method is to go on.
-    at: Evaluation | None = None  # The point to go on from or end at, if it searched.
+    at: Evaluation | None = None  # The point to go on from or end at, if it is new.
 
 
 def examine(problem: Problem, solver: Solver, state: State) -> Finding:
     """Test the state's point. The weights are left at the last point that was tried."""
-    at, evidence, searched = _on_host(state), solver.evidence(state), None
-    if evidence is None:
-        searched, evidence = newton.search(problem, at.point)
-        if evidence is None:
-            return Finding(None, searched)
-        at = searched._replace(gradient=free_gradient(problem.box, searched))
-    ending = judge(at, evidence, problem.epsilon)
-    if ending.status != Status.MINIMUM:
-        return Finding(ending, searched)
-    if evidence.idle is not None and _is_saddle(problem, at, evidence.idle):
-        return Finding(Ending.of(Status.SADDLE), searched)
-    if problem.layout.epsilon > epsilon(problem.info.dtype):
-        coarse = max(problem.layout.given, key=lambda variable: epsilon(variable.dtype))
-        ending = ending.adding(
-            f"That error comes from {_checks.describe_variable(coarse)}, which is less "
-            'precise than the loss. To go further, create it with dtype="float64".'
-        )
-    return Finding(ending, searched)
+    layout, surface = problem.layout, _surface(problem)
+    at, evidence = _on_host(state), _evidence(solver, state)
+    if any(map(has_other_constraint, layout.given)):
+        found = constraints.descend(surface, layout, problem.box, at.point)
+        if found is None or found.promised is None:
+            return Finding(None, surface.at(at.point) if found is None else found.at)
+        return Finding(_verdict(found, surface.epsilon), found.at)
+    finding = search(surface, at, evidence, layout.name_of)
+    if finding.ending is None or finding.ending.status != Status.MINIMUM:
+        return finding
+    if layout.epsilon <= epsilon(problem.info.dtype):
+        return finding
+    coarse = max(layout.given, key=lambda variable: epsilon(variable.dtype))
+    advice = (
+        f"That error comes from {_checks.describe_variable(coarse)}, which is less "
+        'precise than the loss. To go further, create it with dtype="float64".'
+    )
+    return finding._replace(ending=finding.ending.adding(advice))
+
+
+def search(
+    surface: Surface,
+    at: Evaluation,
+    evidence: Evidence | None,
+    name_of: Callable[[int], str],
+) -> Finding:
+    """Do what `examine` does, for any loss. `evidence` is the method's, if any."""
+    precision, known = surface.epsilon, evidence or Evidence(math.inf)
+    own = judge(at, known, precision)
+    if known.noisy or known.unbounded or known.is_exact:
+        return Finding(own)
+    start, again = surface.at(at.point), surface.at(at.point)
+    if abs(start.value - again.value) > math.sqrt(precision) * abs(start.value):
+        return Finding(Ending.of(Status.NOISY))
+    if not math.isfinite(start.value):
+        return Finding(unfinished(precision))
+    found = newton.descend(surface, start, known.scale)
+    found = found._replace(noise=max(found.noise, known.noise))
+    gain = start.value - found.at.value
+    # A method with a model of its own keeps its point, unless it is clearly beaten.
+    new = found.at if evidence is None or gain > found.noise else None
+    if new is None and own.status == Status.MINIMUM:
+        ending = own
+    elif found.promised is not None:
+        ending = _verdict(found, precision)
+    elif evidence is None or gain > _WORTHWHILE * abs(start.value):
+        return Finding(None, new)
+    else:
+        return Finding(unfinished(precision), new)
+    flat = plateaus.search(surface, found)
+    if flat is not None and flat.unknown is not None:
+        return Finding(Ending.of(Status.PLATEAU, name=name_of(flat.unknown)), new)
+    flat = flat or valleys.search(surface, found)
+    if flat is not None and flat.unknown is not None:
+        return Finding(Ending.of(Status.RUN_OFF, name=name_of(flat.unknown)), new)
+    return Finding(ending, new) if flat is None else Finding(None, flat.lower)
 
 
 def judge(at: Evaluation, evidence: Evidence, precision: float) -> Ending:
@@ -62,16 +101,15 @@ def judge(at: Evaluation, evidence: Evidence, precision: float) -> Ending:
         return Ending.of(Status.NOISY)
     if evidence.unbounded:
         return Ending.of(Status.UNBOUNDED, loss=at.value)
-    if evidence.vanished:
-        return Ending.of(Status.PLATEAU)
     rounding = max(rounding_error(at, precision), evidence.noise)
     if evidence.promised <= rounding < math.inf:
         return Ending.of(Status.MINIMUM, promised=evidence.promised, rounding=rounding)
-    single = (
-        'float32 rounding (call `keras.config.set_floatx("float64")` before you build '
-        "the model), "
-    )
-    return Ending.of(Status.NO_MINIMUM, precision=single * (precision > 1e-10))
+    return Ending.of(Status.NO_MINIMUM, precision=_single(precision))
+
+
+def unfinished(precision: float) -> Ending:
+    """Return the ending of a run to which the test keeps showing lower points."""
+    return Ending.of(Status.CREEPING, precision=_single(precision))
 
 
 def ending_of(solver: Solver, state: State, precision: float) -> Ending:
@@ -80,13 +118,53 @@ def ending_of(solver: Solver, state: State, precision: float) -> Ending:
     if status == Status.NO_LOWER_POINT:
         evidence = solver.evidence(state) or Evidence(promised=math.inf)
         return judge(_on_host(state), evidence, precision)
-    return worded(solver, status, number(state.value), number(state.gradient_norm))
+    loss, has_moved = number(state.value), number(state.iterations)
+    if status == Status.ZERO_GRADIENT and loss and not has_moved:
+        return Ending.of(Status.UNTESTED)
+    return worded(solver, status, loss, number(state.gradient_norm))
 
 
 def worded(solver: Solver, status: Status, loss: float, norm: float) -> Ending:
     """Put into words a status that needs no test."""
     limit, who = solver.limit(status), "The `stopping_condition`"
     return Ending.of(status, loss=loss, norm=norm, limit=limit, who=who)
+
+
+def _verdict(found: Descent, precision: float) -> Ending:
+    promised = math.inf if found.promised is None else found.promised
+    if promised <= found.noise < math.inf:
+        return Ending.of(Status.MINIMUM, promised=promised, rounding=found.noise)
+    return Ending.of(Status.NO_MINIMUM, precision=_single(precision))
+
+
+def _single(precision: float) -> str:
+    advice = (
+        'float32 rounding (call `keras.config.set_floatx("float64")` before you build '
+        "the model), "
+    )
+    return advice * (precision > 1e-10)
+
+
+def _evidence(solver: Solver, state: State) -> Evidence | None:
+    status = number(state.status)
+    if status == Status.ZERO_GRADIENT:
+        return Evidence(promised=0.0)
+    return solver.evidence(state) if status == Status.NO_LOWER_POINT else None
+
+
+def _surface(problem: Problem) -> Surface:
+    """Return the loss, which is NaN where the test has strayed out of its domain."""
+
+    def evaluate(point: np.ndarray) -> Evaluation:
+        problem.checks += 1
+        try:
+            return problem.evaluate(point)
+        except (tf.errors.OpError, ArithmeticError, ValueError):
+            terms = np.full(problem.loss.terms, math.nan)
+            return Evaluation(point, math.nan, point * math.nan, terms)
+
+    unlimited = Box(*np.full((2, problem.layout.size), [[-np.inf], [np.inf]]))
+    return Surface(evaluate, (problem.box or unlimited).on_host(), problem.epsilon)
 
 
 def _on_host(state: State) -> Evaluation:
@@ -97,29 +175,3 @@ def _on_host(state: State) -> Evaluation:
     # Larger entries than the projected gradient's belong to weights on their bounds.
     gradient = np.where(np.abs(gradient) <= number(state.gradient_norm), gradient, 0)
     return Evaluation(point, number(state.value), gradient, np.zeros(0))
-
-
-def _is_saddle(problem: Problem, at: Evaluation, idle: np.ndarray) -> bool:
-    """Whether a move of the unknowns that have never had a slope lowers the loss.
-
-    Such an unknown may be unused. But it may also sit where its effect is of second
-    order, as a frequency at 0 does, or a network whose weights are all 0. No
-    derivative can tell these apart, and a few finite moves can.
-    """
-    if not idle.any():
-        return False
-    point, below = at.point, at.value - abs(at.value) * problem.epsilon**0.5
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], len(point))
-    # A product of two unknowns changes sign when only one of them does.
-    alternating = (-1.0) ** np.cumsum(idle)
-    directions = signs, -signs, signs * alternating
-    lengths = _LENGTHS_AT_ZERO if (point[idle] == 0).any() else [0.0]
-    for length, direction in itertools.product(lengths, directions):
-        trial = point + idle * direction * np.where(point == 0, length, _SHARE * point)
-        if problem.box is not None:
-            trial = np.clip(trial, *problem.box.on_host())
-        problem.checks += 1
-        with contextlib.suppress(tf.errors.OpError):  # Outside the loss's domain.
-            if problem.evaluate(trial).value < below:
-                return True
-    return False

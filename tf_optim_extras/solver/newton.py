@@ -1,99 +1,110 @@
-"""The evidence for the test of a minimum, from nothing but values and gradients.
+"""Newton steps from nothing but values and gradients, for the test of a minimum.
 
 That a method's steps have become small shows only that it can do no more. They are also
-small beside a kink, in a narrow valley, and for an unknown in tiny units. So the
-unknowns' scales S are measured, and Newton steps are taken for as long as they lower
-the loss. What the last one promised in vain is the evidence. It needs no threshold that
-depends on units, and it depends only on the point, so a resumed run repeats it.
+small beside a kink, on a saddle, in a narrow valley, and for an unknown in tiny units.
+So the unknowns' scales S are measured, and Newton steps are taken for as long as they
+lower the loss. What the last one promised in vain is the evidence. It needs no
+threshold that depends on units, and it depends only on the point, so a resumed run
+repeats it.
 
 The Hessian H is known through differences of gradients, on the Krylov space of SHS and
-Sg (Lanczos 1950). Constraints that are no bounds are met by minimising f(P(z)), for
-their projection P.
+Sg (Lanczos 1950). With few unknowns, that is the whole space.
 """
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
-import keras
 import numpy as np
-import tensorflow as tf
 
-from tf_optim_extras.problem.bounds import (
-    Box,
-    clipped,
-    constrained,
-    free_gradient,
-    has_other_constraint,
-    is_held,
-)
-from tf_optim_extras.problem.problem import Problem
+from tf_optim_extras.problem.bounds import Box, free_gradient, is_held
 from tf_optim_extras.problem.programs import Program
 from tf_optim_extras.solver import rescaling
-from tf_optim_extras.solver.protocol import Evidence
 from tf_optim_extras.tensors import Evaluation, rounding_error, scalar
-from tf_optim_extras.variables import Layout
 
-Evaluate = Callable[[np.ndarray], Evaluation]
-
-# The evaluations after which a search gives the run back to its method.
-_BUDGET = 500
-# The largest Krylov space, and the most trials along one step.
-_DIMENSIONS = _TRIALS = 30
-# How often a search may start when constraints are active.
-_ROUNDS = 4
+#: The largest Krylov space.
+DIMENSIONS = 50
+# The evaluations after which a search gives up, and the most trials along one step.
+_BUDGET, _TRIALS = 500, 30
 
 
-def search(problem: Problem, point: np.ndarray) -> tuple[Evaluation, Evidence | None]:
-    """Return the lowest point found, and its evidence if the search has ended there."""
+class Surface(NamedTuple):
+    """A loss in float64 arrays."""
 
-    def evaluate(point: np.ndarray) -> Evaluation:
-        problem.checks += 1
-        return problem.evaluate(point)
+    evaluate: Callable[[np.ndarray], Evaluation]
+    box: Box  # Infinite where there is no bound.
+    epsilon: float
+    #: Whether it is known to be constant along some curves.
+    has_flats: bool = False
 
-    layout = problem.layout
-    if not any(map(has_other_constraint, layout.given)):
-        return _Newton(problem, evaluate).descend(point)
-    if not _is_differentiable(layout, _tensor(layout, point)):
-        return evaluate(point), None
-    with _exact_norm_constraints():
-        return _descend_through_constraints(problem, evaluate, point)
+    def at(self, point: np.ndarray) -> Evaluation:
+        """Evaluate at the nearest point within the bounds."""
+        return self.evaluate(np.clip(point, *self.box))
+
+    def rounding(self, at: Evaluation) -> float:
+        """Estimate the rounding error of a value."""
+        free = at._replace(gradient=free_gradient(self.box, at))
+        return rounding_error(free, self.epsilon)
+
+
+class Hessian(NamedTuple):
+    """What is known of SHS."""
+
+    scale: np.ndarray  # S, or 0 for an unknown that a bound holds.
+    values: np.ndarray  # The eigenvalues, in rising order.
+    directions: np.ndarray  # Their vectors, as rows.
+    row_norms: np.ndarray  # At least these.
+    resolution: float  # A smaller share of the largest eigenvalue is the error.
+    jitter: float  # The largest change of the loss that the slopes did not explain.
+
+
+class Descent(NamedTuple):
+    """Where Newton's steps have ended."""
+
+    at: Evaluation
+    hessian: Hessian
+    #: The decrease that was promised in vain. None if the budget has run out.
+    promised: float | None
+    noise: float  # Values that differ by less cannot be told apart.
+
+
+def descend(
+    surface: Surface, start: Evaluation, scale: np.ndarray | None = None
+) -> Descent:
+    """Take steps while they lower the loss. S is measured unless it is given."""
+    with np.errstate(all="ignore"):
+        return _Newton(surface).descend(start, scale)
 
 
 class _Newton:
-    """With `has_flats`, the function is known to be constant along some curves."""
-
-    def __init__(
-        self, problem: Problem, evaluate: Evaluate, has_flats: bool = False
-    ) -> None:
-        self._has_flats = has_flats
-        self._evaluate, self._epsilon = evaluate, problem.epsilon
-        unlimited = Box(*np.full((2, problem.layout.size), [[-np.inf], [np.inf]]))
-        self._box = (problem.box or unlimited).on_host()
+    def __init__(self, surface: Surface) -> None:
+        self._surface, self._box, self._epsilon = surface, surface.box, surface.epsilon
         self._left = _BUDGET
 
     def _at(self, point: np.ndarray) -> Evaluation:
         self._left -= 1
-        return self._evaluate(np.clip(point, *self._box))
+        return self._surface.at(point)
 
-    def descend(self, point: np.ndarray) -> tuple[Evaluation, Evidence | None]:
-        at, again = self._at(point), self._at(point)
-        if abs(at.value - again.value) > math.sqrt(self._epsilon) * abs(at.value):
-            return at, Evidence(math.inf, noisy=True)
-        while self._left > 0:
-            start, (scale, predicted) = at, self._measure(at)
-            while self._left > 0:
-                with np.errstate(all="ignore"):
-                    step, promised = self._newton_step(at, scale)
-                    lower = self._along(at, step, scale)
-                if lower is None:
-                    promised = max(promised, predicted)
-                    free = at._replace(gradient=free_gradient(self._box, at))
-                    if at is start or promised <= rounding_error(free, self._epsilon):
-                        return at, Evidence(promised)
-                    break  # The scales are those of another point.
-                at = lower
-        return at, None
+    def descend(self, at: Evaluation, given: np.ndarray | None) -> Descent:
+        start = at
+        scale, predicted = self._measure(at) if given is None else (given, 0.0)
+        while True:
+            hessian = self._hessian(at, scale)
+            noise = max(self._surface.rounding(at), 4 * hessian.jitter)
+            step, promised = self._newton_step(at, hessian)
+            lower = None
+            # A method that knows the scales has given the unknowns their last digits.
+            if given is None or at is not start or promised > noise:
+                lower = self._along(at, step, scale, noise)
+            lower = lower or self._off_a_saddle(at, hessian, noise)
+            promised = max(promised, predicted)
+            if lower is None and (at is start or promised <= noise):
+                return Descent(at, hessian, promised, noise)
+            if self._left <= 0:
+                return Descent(lower or at, hessian, None, noise)
+            if lower is None:  # The scales are those of another point.
+                start, given, (scale, predicted) = at, None, self._measure(at)
+            at = lower or at
 
     def _measure(self, at: Evaluation) -> tuple[np.ndarray, float]:
         """Return S, and the most that a single unknown promises."""
@@ -106,173 +117,131 @@ class _Newton:
                 return scaling.scale.numpy(), float(scaling.predicted)
             found = Evaluation(*map(scalar, self._at(at.point + offset.numpy())))
 
+    def _hessian(self, at: Evaluation, scale: np.ndarray) -> Hessian:
+        scale = np.where(is_held(self._box, at), 0.0, scale)
+        free, random = scale > 0, np.random.default_rng(0)
+        # This balances the rounding of a central difference against its bias.
+        reach = np.max(np.abs(at.point[free]) / scale[free], initial=1)
+        length = min((self._epsilon * reach) ** (1 / 3), 1)
+        basis = images = np.zeros((0, len(scale)))
+        vector, jitter = scale * free_gradient(self._box, at), 0.0
+        for _ in range(min(int(free.sum()), DIMENSIONS)):
+            # A gradient says nothing of the directions that a symmetry hides from it.
+            vector = _outside(basis, vector)
+            if not vector.any():
+                vector = _outside(basis, free * random.normal(size=len(free)))
+            change, excess = self._change(at.point, length * scale * vector)
+            image = np.where(free, scale * change / length, 0.0)
+            if not np.isfinite(image).all():
+                break
+            # A change in the leading half of the digits is surely not rounding.
+            if excess < math.sqrt(self._epsilon) * abs(at.value):
+                jitter = max(jitter, excess)
+            basis, images = np.vstack([basis, vector]), np.vstack([images, image])
+            vector = image
+        projected = basis @ images.T
+        values, vectors = np.linalg.eigh(projected / 2 + projected.T / 2)
+        norms = np.hypot.reduce(images, 0, initial=0.0)
+        return Hessian(scale, values, vectors.T @ basis, norms, length**2, jitter)
+
     def _newton_step(
-        self, at: Evaluation, scale: np.ndarray
+        self, at: Evaluation, hessian: Hessian
     ) -> tuple[np.ndarray, float]:
         """Return a step downhill, and the decrease that the Hessian promises for it."""
-        scale = np.where(is_held(self._box, at), 0.0, scale)
+        scale, values, directions = hessian[:3]
         gradient = scale * free_gradient(self._box, at)
         if not gradient.any():
             return gradient, 0.0
-        # This balances the rounding of a central difference against its bias.
-        reach = np.max(np.abs(at.point[scale > 0]) / scale[scale > 0], initial=1)
-        length = min((self._epsilon * reach) ** (1 / 3), 1)
-        basis, images, vector = [], [], gradient / np.abs(gradient).max()
-        for _ in range(min(int(np.count_nonzero(scale)), _DIMENSIONS)):
-            vector = vector / np.linalg.norm(vector)
-            change = self._change(at.point, length * scale * vector)
-            image = np.where(scale > 0, scale * change / length, 0.0)
-            if not np.isfinite(image).all():
-                break
-            basis.append(vector)
-            images.append(image)
-            if not image.any():
-                break
-            vector = image / np.abs(image).max()
-            for _ in range(2):  # A second pass removes the first's rounding.
-                vector = vector - (np.array(basis) @ vector) @ np.array(basis)
-            if np.linalg.norm(vector) <= 16 * np.finfo(float).eps:
-                break
-        if not np.any(images):  # At the edge of the domain, or on a straight slope.
+        if not values.any():  # At the edge of the domain, or on a straight slope.
             return -scale * gradient / np.abs(gradient).max(), math.inf
-        hessian = np.array(basis) @ np.array(images).T
-        values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
         # The sizes of the curvatures count, so that the step leads down from a saddle.
-        sizes = np.maximum(np.abs(values), length**2 * np.abs(values).max())
-        if self._has_flats:
+        sizes = np.maximum(np.abs(values), hessian.resolution * np.abs(values).max())
+        if self._surface.has_flats:
             # Along them slope and curvature vanish together, but their ratio does not.
             sizes = np.maximum(sizes, np.linalg.norm(gradient))
-        directions = vectors.T @ np.array(basis)
         slopes = directions @ gradient
-        return -scale * (slopes / sizes @ directions), float(
-            slopes / sizes @ slopes / 2
-        )
+        promised = float(slopes / sizes @ slopes / 2)
+        return -scale * (slopes / sizes @ directions), promised
 
-    def _change(self, point: np.ndarray, offset: np.ndarray) -> np.ndarray:
-        """Return H·offset, from two points that are both within the bounds."""
+    def _change(
+        self, point: np.ndarray, offset: np.ndarray
+    ) -> tuple[np.ndarray, float]:
+        """Return H·offset, and the part of the loss's change that is not explained."""
         low, high = self._box
         middle = np.clip(point, low + np.abs(offset), high - np.abs(offset))
         ahead, behind = self._at(middle + offset), self._at(middle - offset)
         if not np.isfinite(ahead.value + behind.value):
-            return np.full_like(point, np.nan)
-        return (ahead.gradient - behind.gradient) / 2
+            return np.full_like(point, np.nan), math.nan
+        across = ahead.point - behind.point
+        slopes = [
+            np.where(across == 0, 0, x.gradient) @ across for x in (ahead, behind)
+        ]
+        rise = ahead.value - behind.value
+        excess = max(rise - max(slopes), min(slopes) - rise)
+        return (ahead.gradient - behind.gradient) / 2, excess
+
+    def _steepness(self, at: Evaluation, scale: np.ndarray) -> float:
+        return float(np.abs(scale * free_gradient(self._box, at)).max())
+
+    def _is_lower(self, new: Evaluation, old: Evaluation, margin: float = 0.0) -> bool:
+        margin = max(margin, 4 * self._epsilon * abs(old.value))
+        finite = np.isfinite(new.value + free_gradient(self._box, new).sum())
+        return bool(finite and new.value < old.value - margin)
+
+    def _extended(
+        self, at: Evaluation, step: np.ndarray, found: Evaluation
+    ) -> Evaluation:
+        """Double a step, which is too short where differences resolve no curvature."""
+        for doublings in range(1, _TRIALS):
+            farther = self._at(at.point + 2.0**doublings * step)
+            if not self._is_lower(farther, found):
+                break
+            found = farther
+        return found
 
     def _along(
-        self, at: Evaluation, step: np.ndarray, scale: np.ndarray
+        self, at: Evaluation, step: np.ndarray, scale: np.ndarray, noise: float
     ) -> Evaluation | None:
         """Return a better point on the line of `step`, if there is one."""
-
-        def steepness(at: Evaluation) -> float:
-            return float(np.abs(scale * free_gradient(self._box, at)).max())
-
-        def is_lower(new: Evaluation, old: Evaluation) -> bool:
-            finite = np.isfinite(new.value + steepness(new))
-            return finite and new.value < old.value - 4 * self._epsilon * abs(old.value)
-
         if not step.any():
             return None
         found = self._at(at.point + step)
-        if is_lower(found, at):
-            # In a valley that the differences cannot resolve, the step is too short.
-            for doublings in range(1, _TRIALS):
-                farther = self._at(at.point + 2.0**doublings * step)
-                if not is_lower(farther, found):
-                    break
-                found = farther
-            return found
+        if self._is_lower(found, at):
+            return self._extended(at, step, found)
         # Where rounding hides the decrease, the gradient can still lead the way.
-        free = at._replace(gradient=free_gradient(self._box, at))
-        rounding = rounding_error(free, self._epsilon)
-        if (
-            abs(found.value - at.value) <= rounding
-            and steepness(found) < steepness(at) / 2
+        if abs(found.value - at.value) <= noise and (
+            self._steepness(found, scale) < self._steepness(at, scale) / 2
         ):
             return found
         for _ in range(_TRIALS):
             step = step / 4
-            if -(free.gradient @ step) <= rounding:
+            if -(free_gradient(self._box, at) @ step) <= noise:
                 break
-            if is_lower(found := self._at(at.point + step), at):
+            if self._is_lower(found := self._at(at.point + step), at):
                 return found
         return None
 
-
-def _tensor(layout: Layout, point: np.ndarray) -> tf.Tensor:
-    return tf.cast(scalar(point), layout.dtype)
-
-
-@contextlib.contextmanager
-def _exact_norm_constraints() -> Iterator[None]:
-    """Keras divides by norm + epsilon, so that f(P(z)) falls as z runs away."""
-    usual = keras.config.epsilon()
-    try:
-        keras.config.set_epsilon(1e-18)
-        yield
-    finally:
-        keras.config.set_epsilon(usual)
-
-
-def _descend_through_constraints(
-    problem: Problem, evaluate: Evaluate, point: np.ndarray
-) -> tuple[Evaluation, Evidence | None]:
-    layout, box = problem.layout, problem.box
-
-    def through(point: np.ndarray) -> Evaluation:
-        """Evaluate f(P(z)), and its gradient by z."""
-        outer = _tensor(layout, point)
-        with tf.GradientTape() as tape:
-            tape.watch(outer)
-            inner = clipped(box, constrained(layout, outer))
-        found = evaluate(inner.numpy())
-        gradient = tape.gradient(inner, outer, _tensor(layout, found.gradient))
-        z, slope = (np.asarray(part, np.float64) for part in (outer, gradient))
-        return found._replace(point=z, gradient=slope)
-
-    def projection(point: np.ndarray) -> Evaluation:
-        return evaluate(
-            clipped(box, constrained(layout, _tensor(layout, point))).numpy()
-        )
-
-    best = projection(point)
-    if not np.isfinite(best.value):
-        return evaluate(point), None
-    for _ in range(_ROUNDS):
-        start = _pushed_out(layout, box, best)
-        is_active = not np.array_equal(start, best.point)
-        found, evidence = _Newton(problem, through, is_active).descend(start)
-        end = projection(found.point)
-        decrease = best.value - end.value
-        best = end if decrease > 0 else best
-        # Beyond a constraint f(P(z)) is flat, even if the inside is lower. So an end
-        # there counts only if a new start, on the gradient's side, brings nothing.
-        inside = np.array_equal(end.point, found.point)
-        unchanged = abs(decrease) <= 16 * problem.epsilon * abs(best.value)
-        if unchanged or (decrease > 0 and inside):
-            # A constraint takes up the rest of the gradient, as a bound would.
-            return best._replace(gradient=found.gradient), evidence
-        if evidence is None or not decrease > 0:
-            break
-    return best, None
+    def _off_a_saddle(
+        self, at: Evaluation, hessian: Hessian, noise: float
+    ) -> Evaluation | None:
+        """Return a lower point in the direction of the most negative curvature."""
+        values = hessian.values
+        if not len(values) or values[0] >= -hessian.resolution * abs(values[-1]):
+            return None
+        for length in 4.0 ** -np.arange(_TRIALS // 3):
+            if -values[0] * length**2 <= noise:
+                break
+            for sign in (1, -1):
+                step = sign * length * hessian.scale * hessian.directions[0]
+                if self._is_lower(found := self._at(at.point + step), at, noise):
+                    return self._extended(at, step, found)
+        return None
 
 
-def _is_differentiable(layout: Layout, point: tf.Tensor) -> bool:
-    for variable, part in zip(layout.given, layout.unflatten(point), strict=True):
-        with tf.GradientTape() as tape:
-            tape.watch(part)
-            inside = (
-                variable.constraint(part) if has_other_constraint(variable) else part
-            )
-        if tape.gradient(inside, part) is None:
-            return False
-    return True
-
-
-def _pushed_out(layout: Layout, box: Box | None, at: Evaluation) -> np.ndarray:
-    """Return a point that projects to `at.point`, beyond each active constraint."""
-    point, gradient, moves = _tensor(layout, at.point), _tensor(layout, at.gradient), []
-    for part, slope in zip(*map(layout.unflatten, (point, gradient)), strict=True):
-        slope = tf.where(tf.math.is_finite(slope), slope, tf.zeros_like(slope))
-        size, steepest = (float(tf.reduce_max(tf.abs(x))) for x in (part, slope))
-        moves.append(slope / (steepest or 1) * (1e-2 * (size or 1)))
-    tried = point - layout.flatten(moves)
-    return clipped(box, point + (tried - constrained(layout, tried))).numpy()
+def _outside(basis: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Return a unit vector along what is orthogonal to the rows, or else zeros."""
+    vector = vector / (np.abs(vector).max() or 1)
+    for _ in range(2):  # A second pass removes the first's rounding.
+        vector = vector - (basis @ vector) @ basis
+    length = np.linalg.norm(vector)
+    return vector / length if length > 1e-12 else np.zeros_like(vector)

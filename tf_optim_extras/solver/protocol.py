@@ -78,8 +78,9 @@ class Evidence(NamedTuple):
     noise: float = 0.0
     noisy: bool = False  # The loss differed at one and the same point.
     unbounded: bool = False  # The slope stayed negative however far it searched.
-    vanished: bool = False  # An unknown has lost the effect that it had.
-    idle: np.ndarray | None = None  # The unknowns that have never had one.
+    is_exact: bool = False  # A sum of squares is 0 within its rounding error.
+    #: For each unknown, a move that changes the loss by about a hundredth.
+    scale: np.ndarray | None = None
 
 
 class Solver(abc.ABC, Generic[P, S]):
@@ -114,7 +115,7 @@ class Solver(abc.ABC, Generic[P, S]):
         raise NotImplementedError
 
     def evidence(self, state: S) -> Evidence | None:
-        """Support the status `NO_LOWER_POINT`. With None, `minimum` finds its own."""
+        """Support the status `NO_LOWER_POINT`, if the method models the loss."""
         return None
 
     def limit(self, status: Status) -> str:
@@ -232,6 +233,8 @@ class Run(Generic[P, S]):
     finalise: Callable[[], None] | None = None
     #: Takes the result of the call.
     close: Callable[[Result], None] = lambda result: None
+    #: Finds the first row of the data whose derivative at a point is not finite.
+    first_bad_row: Callable[[np.ndarray], int | None] = lambda point: None
 
     def __post_init__(self) -> None:
         self.renew()

@@ -5,15 +5,11 @@ import functools
 import operator
 from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras import _checks, devices
-from tf_optim_extras.result import Result, StatusName
+from tf_optim_extras import devices
+from tf_optim_extras.result import StatusName
 from tf_optim_extras.tensors import count
-from tf_optim_extras.variables import Layout
-
-_DEFAULT_TOLERANCE = 1e-8
 
 
 class Status(enum.IntEnum):
@@ -43,14 +39,26 @@ class Status(enum.IntEnum):
     NOISY = 17
     UNBOUNDED = 18
     PLATEAU = 19
-    SADDLE = 20
+    RUN_OFF = 20
     # What only a driver can know.
     AT_THE_TARGET = 21
     CHANGED = 22
+    CREEPING = 23
+    NO_GRADIENT = 24
+    # What `model.fit` cannot test.
+    UNTESTED = 25
 
 
 #: The statuses of a run that has not ended.
 UNFINISHED = Status.RUNNING, Status.UNEVALUATED, Status.UNSCALED
+
+#: Those with which a method asks for the test of a minimum.
+DOUBTFUL = (
+    Status.NO_LOWER_POINT,
+    Status.ZERO_GRADIENT,
+    Status.SMALL_GAIN,
+    Status.AT_THE_EDGE,
+)
 
 _GO_ON: tuple[StatusName, str] = (
     "max_iterations",
@@ -118,17 +126,36 @@ _WORDS: dict[Status, tuple[StatusName, str]] = dict.fromkeys(UNFINISHED, _GO_ON)
         "reaches. So it is probably unbounded below, or has a wrong gradient. Check "
         "its sign.",
     ),
+    Status.CREEPING: (
+        "stalled",
+        "This is no minimum, but the method can do no more, and Newton steps only "
+        "creep. The likely cause is {precision}a loss that is not smooth here (a kink "
+        "of `abs` or ReLU, or a pole), a wrong gradient, or a long and narrow valley.",
+    ),
     Status.PLATEAU: (
         "stalled",
-        "The run is on a plateau: an unknown has no effect on the residuals here, as "
-        "when an exponential has decayed to nothing. Start nearer to the solution, or "
-        "set `bounds`.",
+        "The run is on a plateau: {name} has no effect on the loss here, as when an "
+        "exponential has decayed to nothing, and moving it found no lower point. Start "
+        "nearer to the solution, or set `bounds`.",
     ),
-    Status.SADDLE: (
+    Status.RUN_OFF: (
         "stalled",
-        "This is a saddle point: some unknowns have no slope here, yet moving them "
-        "lowers the loss. A frequency, a squared unknown or a network's kernel that "
-        "starts at 0 does this. Start them away from 0.",
+        "The run is in a valley whose end rounding hides: {name} can be doubled or "
+        "halved, and other unknowns make up for it. They are probably running off to "
+        "infinity. Start nearer to the solution, set `bounds`, or use fewer unknowns.",
+    ),
+    Status.UNTESTED: (
+        "stalled",
+        "The gradient is zero at the starting weights, which may be a saddle or a "
+        "plateau, as when all are 0. Start elsewhere, or use `fit_full_batch` or "
+        "`minimize`, which can test that.",
+    ),
+    Status.NO_GRADIENT: (
+        "non_finite",
+        "The loss is finite at the starting weights, which are unchanged, but its "
+        "derivative by {name} is not{where}. Finite differences cannot stand in, since "
+        "{reason}. Look for a power, root or logarithm at 0, an overflow, and the "
+        "unused branch of a `where`.",
     ),
     Status.INFINITE_JACOBIAN: (
         "stalled",
@@ -200,27 +227,16 @@ def last_that_holds(*cases: tuple[tf.Tensor, Status]) -> tf.Tensor:
     return status
 
 
+def by_gradient(
+    norm: tf.Tensor, tolerance: tf.Tensor
+) -> list[tuple[tf.Tensor, Status]]:
+    """Return the cases for `last_that_holds`. Without a tolerance, 0 proves nothing."""
+    return [
+        (norm == 0, Status.ZERO_GRADIENT),
+        ((norm <= tolerance) & (tolerance > 0), Status.SMALL_GRADIENT),
+    ]
+
+
 def is_one_of(status: tf.Tensor, *codes: Status) -> tf.Tensor:
     """Whether a status, as a tensor, is among `codes`."""
     return functools.reduce(operator.or_, (status == code for code in codes))
-
-
-def warn_if_tiny(optimizer: object, result: Result, layout: Layout) -> None:
-    """Warn if the start met the default tolerance only because the loss is tiny."""
-    tolerance, norm = getattr(optimizer, "tolerance", None), result.gradient_norm
-    if (
-        result.iterations
-        or tolerance != _DEFAULT_TOLERANCE
-        or not 0 < norm <= tolerance
-    ):
-        return
-    # The relative move that, by the slope, would remove the loss. At a minimum it is
-    # tiny if the loss is zero there, and huge if it is not.
-    move = abs(result.loss) / norm / (float(np.abs(layout.read()).max()) or 1.0)
-    if move == 0 or 1e-4 < move < 1e2:
-        _checks.warn(
-            f"{result.method} has not moved the weights: the gradient, {norm:.3g}, is "
-            f"within the default tolerance of {tolerance:g}. But the loss, "
-            f"{result.loss:.3g}, is just as tiny, so this need not be a minimum. Pass "
-            "`tolerance=0`, or multiply the loss by a constant."
-        )

@@ -38,7 +38,7 @@ class TFPSolver:
     def __init__(
         self,
         max_iterations: int,
-        tolerance: float,
+        tolerance: float | None,
         kwargs: Mapping[str, object] | None,
         trace_function: Switch,
         jit_compile: Switch,
@@ -46,7 +46,9 @@ class TFPSolver:
     ) -> None:
         kwargs = {} if kwargs is None else kwargs
         self.max_iterations = _checks.integer("max_iterations", max_iterations)
-        self.tolerance = _checks.real("tolerance", tolerance, at_least=0)
+        if tolerance is not None:
+            tolerance = _checks.real("tolerance", tolerance, at_least=0)
+        self.tolerance = tolerance
         options = tfp_options.resolve(self._kwargs_name, kwargs, self.tolerance)
         setattr(self, self._kwargs_name, dict(kwargs))
         if options["max_iterations"] is not None:
@@ -170,7 +172,7 @@ class TFPSolver:
     def _checked(self, task: Task) -> tuple[Algorithm, Keywords]:
         name, layout = self._kwargs_name, Layout(task.variables)
         options = tfp_options.resolve(name, getattr(self, name), self.tolerance)
-        options |= tfp_options.provisional(getattr(self, name), float(self.tolerance))
+        options |= tfp_options.provisional(getattr(self, name), self.tolerance)
         if task.bounds or any(v.constraint is not None for v in task.variables):
             raise ValueError(
                 f"{type(self).__name__} cannot honour bounds or a constraint on a "

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_optim_extras.solver.protocol import PATIENCE, ROUNDING
 from tf_optim_extras.solver.rescaling import Scaling
-from tf_optim_extras.solver.statuses import Status, last_that_holds
+from tf_optim_extras.solver.statuses import Status, by_gradient, last_that_holds
 from tf_optim_extras.tensors import (
     Evaluation,
     count,
@@ -144,7 +144,7 @@ def search(
         ),
         (within(decrease, relative, size), Status.SMALL_DECREASE),
         (within(distance, settings.x_tolerance, extent), Status.SMALL_STEP),
-        (new.gradient_norm <= settings.tolerance, Status.SMALL_GRADIENT),
+        *by_gradient(new.gradient_norm, settings.tolerance),
     ]
     new = new._replace(status=last_that_holds(*endings))
     return tf.cond(

@@ -21,8 +21,8 @@ _STARTS = (
     "previous_optimizer_results",
 )
 
-#: The default of the solvers' `tolerance`.
-TOLERANCE = 1e-8
+# A relative decrease this small makes a run ask whether it is at a minimum.
+_SLOW = 1e-8
 _INHERITED = "x_tolerance", "f_relative_tolerance"
 
 #: TFP's keyword arguments, by name.
@@ -44,6 +44,7 @@ DEFAULTS: dict[str, Keywords] = {
 
 def resolve(argument: str, given: object, tolerance: object) -> Keywords:
     """Return every option, with the checked entries of `given` over the defaults."""
+    tolerance = 0.0 if tolerance is None else tolerance
     tolerance = _checks.real("tolerance", tolerance, at_least=0)
     if not isinstance(given, Mapping):
         raise TypeError(
@@ -72,14 +73,17 @@ def resolve(argument: str, given: object, tolerance: object) -> Keywords:
     return options
 
 
-def provisional(given: Keywords, tolerance: float) -> dict[str, float]:
+def provisional(given: Keywords, tolerance: float | None) -> dict[str, float]:
     """Return the options that set apart the tolerances which need confirming.
 
     A user who names one, or loosens `tolerance`, has asked for an early end.
     """
+    if tolerance is None:
+        named = "f_relative_tolerance" in given
+        return {} if named else {"default_f_relative_tolerance": _SLOW}
     options: dict[str, float] = {}
     for key in _INHERITED:
-        if key not in given and tolerance <= TOLERANCE:
+        if key not in given and tolerance <= _SLOW:
             options |= {key: 0.0, f"default_{key}": tolerance}
     return options
 

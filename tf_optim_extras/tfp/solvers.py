@@ -21,6 +21,7 @@ class BFGSOptimizer(TFPSolver):
         tolerance: the default for TFP's `tolerance` (on the largest gradient
             entry), `x_tolerance` and `f_relative_tolerance`. At 1e-8 or below, the
             last two end a run only if a restart with rescaled unknowns confirms it.
+            With None, a run ends at a minimum whatever the units.
         bfgs_kwargs: TFP's keyword arguments, such as those tolerances or
             `initial_inverse_hessian_estimate`. They override the two above.
         trace_function: "auto" traces the run, or warns and runs eagerly if the
@@ -46,7 +47,7 @@ class BFGSOptimizer(TFPSolver):
     def __init__(
         self,
         max_iterations: int = 50,
-        tolerance: float = 1e-8,
+        tolerance: float | None = None,
         bfgs_kwargs: Mapping[str, object] | None = None,
         trace_function: Switch = "auto",
         *,
@@ -78,6 +79,7 @@ class LBFGSOptimizer(TFPSolver):
         tolerance: the default for TFP's `tolerance` (on the largest gradient
             entry), `x_tolerance` and `f_relative_tolerance`. At 1e-8 or below, the
             last two end a run only if a restart with rescaled unknowns confirms it.
+            With None, a run ends at a minimum whatever the units.
         lbfgs_kwargs: TFP's keyword arguments, such as those tolerances or
             `num_correction_pairs`. They override the two above.
         trace_function: "auto" traces the run, or warns and runs eagerly if the
@@ -104,7 +106,7 @@ class LBFGSOptimizer(TFPSolver):
     def __init__(
         self,
         max_iterations: int = 50,
-        tolerance: float = 1e-8,
+        tolerance: float | None = None,
         lbfgs_kwargs: Mapping[str, object] | None = None,
         trace_function: Switch = "auto",
         *,

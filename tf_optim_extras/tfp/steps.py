@@ -19,7 +19,12 @@ from tf_optim_extras.problem.problem import Loss
 from tf_optim_extras.solver import rescaling
 from tf_optim_extras.solver.protocol import Evidence, Solver
 from tf_optim_extras.solver.rescaling import Scaling
-from tf_optim_extras.solver.statuses import Status, is_one_of, last_that_holds
+from tf_optim_extras.solver.statuses import (
+    Status,
+    by_gradient,
+    is_one_of,
+    last_that_holds,
+)
 from tf_optim_extras.tensors import (
     Evaluation,
     count,
@@ -183,7 +188,7 @@ def _restarted(settings: TFPSettings, state: TFPState, found: Evaluation) -> TFP
     same &= largest(found.gradient - state.gradient) <= tf.sqrt(settings.epsilon) * norm
     finite = tf.math.is_finite(value) & tf.math.is_finite(norm)
     status = last_that_holds(
-        (norm <= settings.tolerance, Status.SMALL_GRADIENT),
+        *by_gradient(norm, settings.tolerance),
         (~finite, Status.NON_FINITE),
     )
     return select(same & finite, state, new)._replace(status=status)

@@ -64,6 +64,7 @@ class TracedRuns:
         evaluate = programs.trace(
             evaluation, tf.TensorSpec([layout.size], layout.dtype)
         )
+        learned[0].require_a_variable()
         precision = max(layout.epsilon, epsilon(learned[0].dtype))
 
         def solver() -> TFPSteps:

@@ -1,0 +1,94 @@
+"""The loss and its gradient in NumPy, with finite differences where they are needed."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_optim_extras._types import Nest
+from tf_optim_extras.problem.bounds import Box, clipped
+from tf_optim_extras.problem.differences import MOST_UNKNOWNS, Differences
+from tf_optim_extras.problem.programs import Kernel
+from tf_optim_extras.tensors import Evaluation, nudged, scalar
+
+Evaluate = Callable[[np.ndarray], Evaluation]
+
+
+def completed(
+    evaluate: Evaluate, found: Evaluation, box: Box | None, epsilon: float
+) -> Evaluation:
+    """Fill in the entries of `found`'s gradient that are not finite."""
+
+    def value(point: np.ndarray) -> np.ndarray:
+        with contextlib.suppress(tf.errors.OpError):  # Outside the loss's domain.
+            return np.array([evaluate(point).value])
+        return np.array([math.nan])
+
+    differences = Differences(value, box and box.on_host(), epsilon)
+    rows = found.gradient[None], found.point, np.array([found.value])
+    return found._replace(gradient=differences.completed(*rows)[0])
+
+
+def without_gradient(found: Evaluation) -> Evaluation:
+    """Mark the whole gradient as unknown."""
+    return found._replace(gradient=np.full_like(found.gradient, math.nan))
+
+
+def is_cut(
+    evaluate: Evaluate, start: tf.Tensor, box: Box | None, epsilon: float
+) -> bool:
+    """Whether the automatic gradient misses a part of the loss, as NumPy makes it do.
+
+    Nothing tells of an array that has left TensorFlow, so the two kinds of gradient
+    are compared, away from `start`, where zeros could hide an effect.
+    """
+    if len(start) > MOST_UNKNOWNS:
+        return False
+    for point in (clipped(box, nudged(start)), start):
+        with contextlib.suppress(tf.errors.OpError):
+            found = evaluate(np.asarray(point, np.float64))
+            if not math.isfinite(found.value):
+                continue
+            if evaluate(found.point).value != found.value:  # It is random.
+                return False
+            other = completed(evaluate, without_gradient(found), box, epsilon)
+            with np.errstate(invalid="ignore"):
+                given, true = (at.gradient * found.point for at in (found, other))
+                size = np.nansum(np.abs(true))
+                # A kink within a difference's step changes a slope by a few percent.
+                allowed = (given != 0) * (np.abs(true) / 10 + size / 100)
+                allowed += math.sqrt(epsilon) * (abs(found.value) + size)
+                return bool(np.any(np.abs(given - true) > allowed))
+    return False
+
+
+class Relay(Kernel):
+    """Lets a solver's step, traced or not, evaluate the loss through Python.
+
+    One relay serves each problem of a trace in turn, and so do the loops around it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(self._relayed)
+
+    def serve(self, evaluate: Evaluate) -> "Relay":
+        """Call this bound method from now on, without keeping its owner alive."""
+        self._evaluate = weakref.WeakMethod(evaluate)
+        return self
+
+    def _relayed(self, arguments: Sequence[tf.Tensor], _: Sequence[Nest]) -> Nest:
+        dtype = arguments[0].dtype
+        dtypes = [dtype, tf.float64, dtype, tf.float64]
+
+        def call(point: tf.Tensor) -> list[tf.Tensor]:
+            evaluate = self._evaluate()
+            assert evaluate is not None
+            found = evaluate(np.asarray(point, np.float64))
+            return list(map(tf.cast, map(scalar, found), dtypes))
+
+        if tf.executing_eagerly():
+            return call(*arguments)
+        return tf.py_function(call, arguments, dtypes)
