@@ -10,6 +10,7 @@ from tf_optim_extras import _checks
 from tf_optim_extras._types import Config
 from tf_optim_extras.gauss_newton.keras_model import ModelOutputs
 from tf_optim_extras.gauss_newton.linearisation import Linearisation
+from tf_optim_extras.gauss_newton.planning import is_network
 from tf_optim_extras.gauss_newton.solver import LeastSquares, LMSolver, LMState, Memory
 from tf_optim_extras.problem.bounds import require_only_bounds
 from tf_optim_extras.problem.objective import Objective
@@ -170,7 +171,12 @@ def _start(task: Task, layout: Layout, optimizer: LevenbergMarquardt | None) -> 
         box = problem.box and problem.box.on_host()
         rows = linearise.plan.rows
         return solver, LeastSquares(
-            problem.evaluate, linearise, box, problem.epsilon, rows
+            problem.evaluate,
+            linearise,
+            box,
+            problem.epsilon,
+            rows,
+            is_network(problem, rows),
         )
 
     def commit(iterations: int) -> None:

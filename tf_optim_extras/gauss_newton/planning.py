@@ -71,6 +71,17 @@ def plan_jacobian(
     return _divide(cast(GaussNewtonObjective, problem.objective), known, max_bytes)
 
 
+def is_network(problem: Problem, rows: int) -> bool:
+    """Whether the function has a hidden layer, and so is no curve with own units.
+
+    It has one if it multiplies by several matrices of unknowns, or if it applies an
+    activation to more numbers than it has residuals.
+    """
+    trace = problem.trace
+    matrices = sum(variable.shape.rank > 1 for variable in problem.layout.variables)
+    return (matrices > 1 and trace.has_products) or trace.widest_activation > rows
+
+
 def refuse_beyond(max_bytes: int, rows: int, columns: int) -> None:
     """Raise if a float64 matrix of this shape is too large."""
     if 8 * rows * columns > max_bytes:

@@ -25,8 +25,6 @@ from tf_optim_extras.solver.protocol import Evidence, Solver
 from tf_optim_extras.solver.statuses import Status
 from tf_optim_extras.tensors import Evaluation
 
-#: Up to this many unknowns are taken for a curve fit's, each with its own unit.
-_FEW = 32
 # A network's Jacobian costs as much as dozens of corrections, and a curve fit's as few.
 _FOR_NETWORKS = Effort(corrections=24, secants=10, misses=2)
 _FOR_CURVE_FITS = Effort(corrections=12, secants=1, misses=0)
@@ -56,6 +54,8 @@ class LeastSquares(NamedTuple):
     box: Box | None
     epsilon: float  # Of the least precise of the residuals and the variables.
     rows: int  # The number of residuals.
+    #: Whether the unknowns are a network's weights, and not each in its own unit.
+    is_network: bool = False
 
 
 class Memory(NamedTuple):
@@ -122,8 +122,9 @@ class LMSolver(Solver[LeastSquares, LMState]):
             max_norms=np.where(grown, system.norms, memory.max_norms),
             magnitudes=np.maximum(memory.magnitudes, np.abs(at.point)),
         )
+        scale = _shared_scale if problem.is_network else _own_scales
         search = _DampingSearch(problem, system, at, memory)
-        if found := search.run(_scale(system.norms, memory, at), damping):
+        if found := search.run(scale(system.norms, memory, at), damping):
             exact = (
                 abs(at.value - found.value - search.predicted) < 1e-2 * search.predicted
             )
@@ -216,8 +217,8 @@ class _DampingSearch:
             growth, is_first = min(2 * growth, 16.0), False
 
     def _try(self, steps: Damped, step: DampedStep, sweep: bool) -> Evaluation | None:
-        at, few = self._at, _is_curve_fit(self._at)
-        best = steps.correct(step, _FOR_CURVE_FITS if few else _FOR_NETWORKS)
+        at, is_network = self._at, self._problem.is_network
+        best = steps.correct(step, _FOR_NETWORKS if is_network else _FOR_CURVE_FITS)
         self.evaluations += best.evaluations
         rise = best.plain_value - at.value
         if sweep:
@@ -231,7 +232,7 @@ class _DampingSearch:
                 < math.sqrt(self._problem.epsilon) * abs(at.value)
             ):
                 self._jitter = max(self._jitter, rise)
-        elif few and not (
+        elif not is_network and not (
             best.acceleration <= _MOST_ACCELERATION or -rise >= step.predicted
         ):
             return None
@@ -285,14 +286,12 @@ class _DampingSearch:
         if self.flat:
             promised = abs(self.predicted)
         noise = max(_SLACK * self._rounding, 4 * self._jitter)
-        blur = residual_rounding(norms, at.point, self._problem.epsilon)
-        is_exact = abs(at.value) <= noise and blur * blur > _SMALLEST_LOSS
         # A column of nearly zeros does not mean that a huge move is harmless.
         sizes = np.where(self._memory.magnitudes > 0, self._memory.magnitudes, np.inf)
         scale = np.fmin(np.sqrt(abs(at.value)) / (10 * norms), sizes)
         scale = np.where(scale < np.inf, scale, 1e-3)
         scale = np.maximum(scale, 4 * self._problem.epsilon ** (2 / 3) * abs(at.point))
-        return Evidence(promised, noise, is_exact=is_exact, scale=scale)
+        return Evidence(promised, noise, scale=scale)
 
 
 def residual_rounding(norms: Vector, point: Vector, precision: float) -> float:
@@ -300,27 +299,30 @@ def residual_rounding(norms: Vector, point: Vector, precision: float) -> float:
     return precision * np.sqrt(np.sum((norms * point) ** 2))
 
 
-def _is_curve_fit(at: Evaluation) -> bool:
-    return len(at.point) <= _FEW
-
-
 def _unit_columns(norms: Vector) -> Vector:
     """Give each column unit length. An unknown that has no effect does not move."""
     return np.where(norms > 0, norms, 1.0)
 
 
-def _scale(norms: Vector, memory: Memory, at: Evaluation) -> Vector:
-    """Return D."""
-    if _is_curve_fit(at):
-        # By its column alone, an unknown with little effect would take a huge step, to
-        # where it has none: a rate that kills its exponential, a peak beside the data.
-        # So relative changes stay small far from a fit. Both terms follow the units.
-        relative = _CAUTION * np.sqrt(abs(at.value)) / memory.magnitudes
-        return np.maximum(
-            _unit_columns(norms), np.where(memory.magnitudes > 0, relative, 0.0)
-        )
-    # Damping each weight by its own column lets those with little effect run off and
-    # saturate their units. So all share one scale, but for unknowns in other units.
+def _own_scales(norms: Vector, memory: Memory, at: Evaluation) -> Vector:
+    """Return a D that follows each unknown's unit.
+
+    By its column alone, an unknown with little effect would take a huge step, to where
+    it has none: a rate that kills its exponential, a peak beside the data. So relative
+    changes stay small far from a fit.
+    """
+    relative = _CAUTION * np.sqrt(abs(at.value)) / memory.magnitudes
+    return np.maximum(
+        _unit_columns(norms), np.where(memory.magnitudes > 0, relative, 0.0)
+    )
+
+
+def _shared_scale(_: Vector, memory: Memory, at: Evaluation) -> Vector:
+    """Return a network's D: one scale for all, but for unknowns in other units.
+
+    With any D that follows each weight's own size or column, some weights run off and
+    saturate their units, and the loss ends many powers of ten higher.
+    """
     norms = memory.max_norms
     typical = np.exp(
         np.sum(np.log(_unit_columns(norms))) / max(np.count_nonzero(norms), 1)

@@ -120,6 +120,14 @@ def op_types(traced: Concrete) -> dict[tf.DType | None, set[str]]:
     return found
 
 
+def largest_output(traced: Concrete, ops: set[str]) -> int:
+    """Return the most entries that one of these types of op gives, or 0."""
+    nodes = all_nodes(traced.graph.as_graph_def(add_shapes=True)) if ops else ()
+    chosen = (node.attr["_output_shapes"] for node in nodes if node.op in ops)
+    shapes = (tf.TensorShape(shape) for each in chosen for shape in each.list.shape)
+    return max((shape.num_elements() or 0 for shape in shapes), default=0)
+
+
 def adopt_inner_functions(graph: GraphDef) -> None:
     """Register a graph's branches and loop bodies under names of their own.
 

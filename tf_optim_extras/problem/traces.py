@@ -34,6 +34,7 @@ _INDEXING = (
 )
 # Ops that a GPU may compute in TensorFloat-32.
 _PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "Depthwise", "CudnnRNN")
+_ACTIVATIONS = {"Tanh", "Sigmoid", "Softplus", "Relu", "LeakyRelu", "Elu", "Selu"}
 _UNSTEADY = (
     "It gives another graph each time, as when it draws NumPy or Python random "
     "numbers, and a trace would keep the first draw. Draw outside the loss, and pass "
@@ -83,6 +84,8 @@ class Trace:
     has_indices: bool = False
     has_float16: bool = False
     has_float32_products: bool = False
+    has_products: bool = True  # Of matrices. Without a graph, it may have.
+    widest_activation: int = 0  # The most numbers that one is applied to.
     #: What later calls need not find again, such as the traces of derivatives.
     notes: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -235,6 +238,8 @@ def _record(
         fingerprint=before,
         may_be_cut=not ops.isdisjoint(_PYTHON_OPS) and not _has_own_gradient(concrete),
         has_indices=any(op.startswith(_INDEXING) for op in ops),
+        has_products=any(op.startswith(_PRODUCTS) for op in ops),
+        widest_activation=graphs.largest_output(concrete, ops & _ACTIVATIONS),
         has_float16=bool(by_dtype[tf.float16]),
         has_float32_products=any(
             op.startswith(_PRODUCTS) for op in by_dtype[tf.float32]

@@ -66,7 +66,7 @@ def search(
     """Do what `examine` does, for any loss. `evidence` is the method's, if any."""
     precision, known = surface.epsilon, evidence or Evidence(math.inf)
     own = judge(at, known, precision)
-    if known.noisy or known.unbounded or known.is_exact:
+    if known.noisy or known.unbounded:
         return Finding(own)
     start, again = surface.at(at.point), surface.at(at.point)
     if abs(start.value - again.value) > math.sqrt(precision) * abs(start.value):

@@ -55,6 +55,7 @@ class Hessian(NamedTuple):
     directions: np.ndarray  # Their vectors, as rows.
     row_norms: np.ndarray  # At least these.
     resolution: float  # A smaller share of the largest eigenvalue is the error.
+    asymmetry: float  # Another measure of the eigenvalues' error.
     jitter: float  # The largest change of the loss that the slopes did not explain.
 
 
@@ -142,7 +143,8 @@ class _Newton:
         projected = basis @ images.T
         values, vectors = np.linalg.eigh(projected / 2 + projected.T / 2)
         norms = np.hypot.reduce(images, 0, initial=0.0)
-        return Hessian(scale, values, vectors.T @ basis, norms, length**2, jitter)
+        errors = length**2, np.abs(projected - projected.T).max(initial=0), jitter
+        return Hessian(scale, values, vectors.T @ basis, norms, *errors)
 
     def _newton_step(
         self, at: Evaluation, hessian: Hessian

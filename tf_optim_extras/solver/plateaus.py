@@ -58,7 +58,9 @@ class _Scans:
         self._row_norms = found.hessian.row_norms
         # A loss of exactly 0 may have underflowed.
         tiny = 1e-19 if surface.epsilon > 1e-10 else 1e-154
-        self._noise = 4 * found.noise or tiny
+        self._noise = 4 * found.noise if found.at.value else max(found.noise, tiny)
+        # After an exact fit, a term that has died out was not needed.
+        self._is_exact = abs(found.at.value) <= found.noise and found.noise > 1e-280
         self._lowest, self._has_changed = found.at, False
 
     def run(self, soft: np.ndarray) -> Flat | None:
@@ -66,16 +68,17 @@ class _Scans:
         for unknown in self._candidates(soft):
             alone = np.arange(len(soft)) == unknown
             rises = [self._scan(sign * alone) for sign in (1.0, -1.0)]
-            if any(rise and self._is_a_tail(rise, unknown) for rise in rises):
+            is_adrift = any(rise and self._is_a_tail(rise, unknown) for rise in rises)
+            if is_adrift or self._has_fallen:
                 adrift = unknown if adrift is None else adrift
-                self._comb(alone)
+                self._comb(unknown)
             if self._has_fallen:
                 break
         if self._has_fallen:
             return Flat(lower=self._lowest)
         if soft.all() and not self._has_changed and self._at.value:
             adrift = 0  # The loss may well change somewhere between the strides.
-        return None if adrift is None else Flat(unknown=adrift)
+        return None if adrift is None or self._is_exact else Flat(unknown=adrift)
 
     @property
     def _has_fallen(self) -> bool:
@@ -139,7 +142,6 @@ class _Scans:
             return None
         for _ in range(_BISECTIONS):
             if self._has_fallen:
-                self._comb(signs != 0, [signs])
                 return None
             if edge.value - self._at.value <= _EDGE * self._noise:
                 break
@@ -148,22 +150,30 @@ class _Scans:
                 near = middle
             else:
                 far, edge = middle, found
-        self._has_changed |= math.isfinite(edge.value)
-        return edge if math.isfinite(edge.value) else None
+        self._has_changed = True
+        return edge
 
-    def _comb(self, chosen: np.ndarray, lines: list[np.ndarray] | None = None) -> None:
-        """Look for the lowest point on whole lines, at each half power of ten."""
-        for signs in lines or [1.0 * chosen, -1.0 * chosen]:
-            moved, point = self._line(signs), self._at.point
-            size = np.where(point == 0, 1, np.abs(point))[chosen][0]
-            for stride in np.arange(1, 256, 1.15):
-                trial = moved(stride)
-                if 1e-15 < abs(trial[chosen][0]) / size < 1e15:
-                    self._try(trial)
+    def _comb(self, unknown: int) -> None:
+        """Look for the lowest point at each half power of ten, the nearest first."""
+        point = self._at.point
+        size = abs(point[unknown]) or 1.0
+        best = self._lowest
+        for power in sorted(np.arange(-15, 15.5, 0.5), key=abs):
+            for sign in (1, -1):
+                trial = point.copy()
+                trial[unknown] = sign * size * 10**power
+                self._try(trial)
+            # Far away, a periodic loss has many points that are lower by chance.
+            gains = [self._at.value - at.value for at in (best, self._lowest)]
+            best = self._lowest if gains[1] > 2 * gains[0] else best
+        self._lowest = best
 
     def _is_a_tail(self, edge: Evaluation, unknown: int) -> bool:
         """Step back from the edge by more than a power would need to reach its foot."""
         slope, rise = edge.gradient[unknown], edge.value - self._at.value
+        towards = edge.point[unknown] - self._at.point[unknown]
+        if not rise <= _EDGE * self._noise and self._at.gradient[unknown] * towards < 0:
+            return bool(self._at.value)  # It falls to a jump, or to the domain's end.
         point = edge.point.copy()
         point[unknown] += 0.6 * math.log(16 * self._surface.epsilon) * rise / slope
         low, high = self._surface.box

@@ -78,7 +78,6 @@ class Evidence(NamedTuple):
     noise: float = 0.0
     noisy: bool = False  # The loss differed at one and the same point.
     unbounded: bool = False  # The slope stayed negative however far it searched.
-    is_exact: bool = False  # A sum of squares is 0 within its rounding error.
     #: For each unknown, a move that changes the loss by about a hundredth.
     scale: np.ndarray | None = None
 

@@ -1,14 +1,16 @@
 """Valleys whose floor is too flat for the Hessian to resolve.
 
-The floor is followed: one unknown is doubled or halved again and again, and the others
-are fitted anew each time. Where the unknowns are only redundant, as in a·b·x, it stays
-level until it ends abruptly, or for ever, and each point of it is a minimum. Where it
-falls, the run can go on. Where it rises gently one way and stays level the other, the
-unknowns are running off to infinity, as those of a·exp(−x/τ) + c do towards a line.
+The floor is followed: one unknown, the leader, is doubled or halved again and again,
+and the others are fitted anew each time. Where the unknowns are only redundant, as in
+a·b·x, the floor stays level for ever or until it ends abruptly, and each point of it is
+a minimum. Where it falls, the run can go on. Where it stays level one way and rises
+gently the other, the unknowns are running off to infinity, as those of
+a·exp(−x/τ) + c do towards a straight line.
 """
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,142 +20,203 @@ from tf_optim_extras.solver.newton import Descent, Surface
 from tf_optim_extras.solver.plateaus import Flat, soft_unknowns
 from tf_optim_extras.tensors import Evaluation
 
-# The most times that the leading unknown is doubled or halved.
-_FARTHEST = 64
-_MOST_VALLEYS = 3
-# The evaluations after which no further point of a floor is fitted.
-_BUDGET = 2000
-# How far cancellation may raise the noise along a floor.
-_BLUR = 16.0
+# The most times that a leader is doubled or halved, and the most leaders.
+_FARTHEST, _LEADERS = 256, 5
+# The evaluations after which no further point of one floor is fitted.
+_BUDGET = 800
+# Noise is only estimated, so a rise or a growth of it counts from this factor.
+_CLEAR = 16.0
+
+
+class _Valley(NamedTuple):
+    leader: int
+    tangent: np.ndarray  # The moves for a change of 1 in the leader's logarithm.
+    powers: np.ndarray  # The same for the logarithms, or 0 for an unknown near 0.
+
+
+class _Point(NamedTuple):
+    """A point on the floor."""
+
+    at: Evaluation
+    noise: float
+
+
+class _Way(NamedTuple):
+    """What the floor does as the leader grows, or as it shrinks."""
+
+    wall: _Point | None = None  # The first point, if that is clearly higher.
+    slope: _Point | None = None  # A point to which it has risen gently.
 
 
 def search(surface: Surface, found: Descent) -> Flat | None:
     """Follow the flattest valleys. Return None if nothing speaks against a minimum."""
-    left, adrift = _BUDGET, None
+    adrift = None
     with np.errstate(all="ignore"):
-        for leader, tangent in _valleys(surface, found):
-            floor = _Floor(surface, found, leader, tangent, left)
-            ends = [floor.follow(sign) for sign in (1, -1)]
-            if floor.lower is not None:
-                return Flat(lower=floor.lower)
-            (level, gentle), (other_level, other_gentle) = ends
-            if (level and other_gentle) or (other_level and gentle):
-                adrift = Flat(unknown=leader)
-            left = floor.left
+        for valley in _valleys(surface, found):
+            flat = _Floor(surface, found, valley).explore()
+            if flat is not None and flat.lower is not None:
+                return flat
+            adrift = adrift or flat
     return adrift
 
 
-def _valleys(surface: Surface, found: Descent) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield the unknown that moves most in each, and the moves per unit of its log."""
-    at, hessian = found.at, found.hessian
-    firm = ~soft_unknowns(surface, found) & (hessian.scale > 0)
+def _valleys(surface: Surface, found: Descent) -> Iterator[_Valley]:
+    at, hessian, scale = found.at, found.hessian, found.hessian.scale
+    firm = ~soft_unknowns(surface, found) & (scale > 0)
     if not 1 < firm.sum() <= newton.DIMENSIONS:
         return
-    vectors = hessian.directions[:, firm]
-    values, vectors = np.linalg.eigh(vectors.T * hessian.values @ vectors)
-    # A slope at the level of the noise bends the straight line along a curved floor.
-    blur = math.sqrt(found.noise / values[-1]) if values[-1] > 0 else math.inf
-    flat = values <= values[-1] * min(max(100 * hessian.resolution, 4 * blur), 0.05)
-    leaders: set[int] = set()
-    for vector in vectors.T[flat][:_MOST_VALLEYS]:
-        direction = np.zeros(len(firm))
-        direction[firm] = vector
-        move = hessian.scale * direction
-        # An unknown that is near 0 in its own scale cancels nothing.
-        leading = np.abs(at.point) > hessian.scale
-        leading &= np.abs(direction) > 0.1 * np.abs(vector).max()
-        leading[list(leaders)] = False
-        if leading.any():
-            leader = int(np.argmax(np.where(leading, np.abs(move / at.point), 0)))
-            leaders.add(leader)
-            yield leader, move * (at.point[leader] / move[leader])
+    part = hessian.directions[:, firm]
+    values, vectors = np.linalg.eigh(part.T * hessian.values @ part)
+    directions = np.zeros((len(values), len(firm)))
+    directions[:, firm] = vectors.T
+    sizable = firm & (hessian.row_norms * (at.point / scale) ** 2 > 32 * found.noise)
+    shares = np.where(sizable, scale / at.point, 0)
+    # What is left of the slope gives a curved floor a curvature along its tangent.
+    bend = np.abs(np.where(sizable, at.gradient * scale * shares, 0)).sum()
+    error = 4 * (hessian.asymmetry + bend) + hessian.resolution * values[-1]
+    unseen = 1e3 * found.noise * np.abs(directions * shares).max(1) ** 2
+    flat = directions[values <= np.minimum(error + unseen, values[-1] / 4)]
+    parts = np.sqrt(np.sum(flat**2, 0))
+    freedom = np.abs(shares) * parts * (parts > 0.01)
+    for leader in np.argsort(-freedom)[: 1 if len(flat) == 1 else _LEADERS].tolist():
+        if freedom[leader] > 0:
+            direction = flat[:, leader] @ flat
+            direction /= direction[leader] * shares[leader]
+            yield _Valley(leader, scale * direction, shares * direction)
 
 
 class _Floor:
-    def __init__(
-        self,
-        surface: Surface,
-        found: Descent,
-        leader: int,
-        tangent: np.ndarray,
-        left: int,
-    ) -> None:
+    def __init__(self, surface: Surface, found: Descent, valley: _Valley) -> None:
         self._surface = surface._replace(evaluate=self._counted)
-        self._evaluate, self.left = surface.evaluate, left
-        self._at, self._leader, self._tangent = found.at, leader, tangent
-        self._noise = _noise(found, surface.epsilon)
-        self.lower: Evaluation | None = None
+        self._evaluate, self._left = surface.evaluate, _BUDGET
+        self._at, self._valley, self._leader = found.at, valley, valley.leader
+        self._start = self._lowest = _on_the_floor(found, surface.epsilon)
+        #: Whether cancellation has taken half of the loss's digits.
+        self._is_blurred = self._start.noise > surface.epsilon**0.5 * abs(
+            found.at.value
+        )
 
     def _counted(self, point: np.ndarray) -> Evaluation:
-        self.left -= 1
+        self._left -= 1
         return self._evaluate(point)
 
-    def follow(self, sign: int) -> tuple[bool, bool]:
-        """Return whether it starts level this way, and whether it then rises gently."""
-        at, (low, high) = self._at, self._surface.box
-        last, near, far = at.point + 1e-3 * self._tangent, 0, math.inf
-        while self.left > 0 and self.lower is None and far - near > 1:
-            stride = max(2 * near, 1) if far == math.inf else (near + int(far)) // 2
-            value = at.point[self._leader] * 2.0 ** (sign * stride)
-            inside = low[self._leader] <= value <= high[self._leader]
-            if stride > _FARTHEST or not inside:
-                break
-            found = self._fitted(value, last)
+    @property
+    def _has_fallen(self) -> bool:
+        return self._lowest is not self._start
+
+    def explore(self) -> Flat | None:
+        out = self._follow(1)
+        self._left = _BUDGET
+        back = self._follow(-1)
+        slope = None if out.wall else back.slope
+        if not back.wall and self._valley.powers.min() < -0.25:  # Another one grows.
+            slope = slope or out.slope
+        self._left = _BUDGET
+        if slope and not self._has_fallen:
+            # A floor that falls towards infinity may go on falling beyond it.
+            point = slope.at.point
+            self._note(self._fitted(-point[self._leader], point), slope)
+        if out.wall and back.wall and not self._has_fallen:
+            self._between(out.wall.at, back.wall.at)
+            # Low walls prove nothing where the fits on them were as blurred as this.
+            height = min(out.wall.at.value, back.wall.at.value) - self._at.value
+            if self._is_blurred and height < abs(self._at.value) / 10:
+                slope = back.wall
+        if self._has_fallen:
+            return Flat(lower=self._lowest.at)
+        return slope and Flat(unknown=self._leader)
+
+    def _follow(self, sign: int) -> _Way:
+        """Gallop while the floor is level, and bisect to where it no longer is."""
+        at, (low, high), leader = self._at, self._surface.box, self._leader
+        last, guide = self._start, at.point + 1e-3 * self._valley.tangent
+        near, far, wall = 0, 2 * _FARTHEST, None
+        while (
+            self._left > 0 and not self._has_fallen and near < min(far - 1, _FARTHEST)
+        ):
+            stride = min(max(2 * near, 1), (near + far) // 2)
+            value = at.point[leader] * 2.0 ** (sign * stride)
+            found = None
+            if low[leader] <= value <= high[leader]:
+                found = self._fitted(value, guide, last)
             if found is None:
                 far = stride
                 continue
-            rise, noise = (
-                found.at.value - at.value,
-                _noise(found, self._surface.epsilon),
-            )
-            level = max(noise, self._noise)
-            if rise < -level:
-                self.lower = self._further(found.at)
-            elif rise > max(32 * level, 1e-3 * abs(at.value)):
-                far = stride
-            elif rise > level:
-                return near > 0, True
-            elif noise > _BLUR * self._noise:
-                return True, False
+            rise, noise = found.at.value - last.at.value, max(found.noise, last.noise)
+            if self._note(found, last):
+                self._further()
+            elif rise > _CLEAR * noise:
+                wall, far = found if stride == 1 else None, stride
+                if rise < max(4 * _CLEAR * noise, 1e-3 * abs(at.value)):
+                    return _Way(wall, found)
+            elif found.noise > _CLEAR * self._start.noise:
+                break
             else:
-                last, near = found.at.point, stride
-        return near > 0, False
+                last, guide, near = found, found.at.point, stride
+        return _Way(wall)
 
-    def _fitted(self, value: float, last: np.ndarray) -> Descent | None:
-        """Fit the others for this value of the leader, from a line or a power law."""
-        first, leader = self._at.point, self._leader
-        share = (value - first[leader]) / (last[leader] - first[leader])
-        power = np.log(value / first[leader]) / np.log(last[leader] / first[leader])
-        line = first + share * (last - first)
-        ratios = last / first
-        law = np.where((ratios > 0) & (first != 0), first * ratios**power, first)
-        low, high = (side.copy() for side in self._surface.box)
-        low[leader] = high[leader] = np.clip(value, low[leader], high[leader])
-        pinned = self._surface._replace(box=Box(low, high))
-        starts = [pinned.at(guess) for guess in (line, law)]
-        starts = [x for x in starts if math.isfinite(x.value + x.gradient.sum())]
-        if not starts:
-            return None
-        return newton.descend(pinned, min(starts, key=lambda at: at.value))
+    def _note(self, found: _Point | None, last: _Point | None = None) -> bool:
+        """Keep a point if it is the lowest, and clearly below that or the last one."""
+        if found is None or not found.at.value < self._lowest.at.value:
+            return False
+        for other in (self._lowest, last or self._lowest):
+            if found.at.value < other.at.value - max(found.noise, other.noise):
+                self._lowest = found
+                return True
+        return False
 
-    def _further(self, best: Evaluation) -> Evaluation:
+    def _further(self) -> None:
         """Go on down the floor in ever longer strides, through 0 if need be."""
         start = self._at.point[self._leader]
-        while self.left > 0:
-            value = start + 3 * (best.point[self._leader] - start)
-            found = self._fitted(value, best.point)
-            if found is None:
-                break
-            if not found.at.value < best.value - _noise(found, self._surface.epsilon):
-                break
-            best = found.at
-        return best
+        while self._left > 0:
+            best = self._lowest.at.point
+            if not self._note(self._fitted(3 * best[self._leader] - 2 * start, best)):
+                return
+
+    def _between(self, out: Evaluation, back: Evaluation) -> None:
+        """Look for the lowest point between two walls, in ever shorter strides."""
+        height = min(out.value, back.value) - self._at.value
+        for share in 4.0 ** -np.arange(1, 4):
+            if height * share**2 < self._start.noise / 4:
+                return
+            for sign, wall in ((1, out), (-1, back)):
+                value = self._at.point[self._leader] * (1 + sign * share)
+                if self._left <= 0 or self._note(self._fitted(value, wall.point)):
+                    return
+
+    def _fitted(
+        self, value: float, guide: np.ndarray, level: _Point | None = None
+    ) -> _Point | None:
+        """Fit the others, from the line or the power law through `guide`.
+
+        A guess that is as high as `level` needs no fit, unless noise may hide a slope.
+        """
+        first, leader = self._at.point, self._leader
+        line = first + (guide - first) * (
+            (value - first[leader]) / (guide[leader] - first[leader])
+        )
+        ratios, ratio = guide / first, value / first[leader]
+        power = np.log(abs(ratio)) / np.log(ratios[leader])
+        law = np.where((ratios > 0) & (first != 0), first * ratios**power, first)
+        law *= np.where(np.abs(self._valley.powers) > 0.25, np.sign(ratio), 1)
+        low, high = map(np.copy, self._surface.box)
+        low[leader] = high[leader] = np.clip(value, low[leader], high[leader])
+        pinned = self._surface._replace(box=Box(low, high))
+        guesses = [pinned.at(x) for x in (law, line) if np.isfinite(x).all()]
+        guesses = [x for x in guesses if math.isfinite(x.value + x.gradient.sum())]
+        if not guesses:
+            return None
+        best = min(guesses, key=lambda at: at.value)
+        is_level = level and abs(best.value - level.at.value) <= level.noise
+        if level and is_level and not self._is_blurred:
+            return _Point(best, level.noise)
+        return _on_the_floor(newton.descend(pinned, best), pinned.epsilon)
 
 
-def _noise(found: Descent, epsilon: float) -> float:
-    """Add the rounding of terms that cancel, which grow along a valley."""
+def _on_the_floor(found: Descent, epsilon: float) -> _Point:
+    """Add to the noise the rounding of terms that cancel, which grow along a valley."""
     at, hessian = found.at, found.hessian
     free = hessian.scale > 0
     terms = np.sqrt(hessian.row_norms[free]) * at.point[free] / hessian.scale[free]
-    blur = epsilon * float(np.hypot.reduce(terms, initial=0.0))
-    return 2 * found.noise + 4 * blur * (math.sqrt(abs(at.value)) + 4 * blur)
+    blur = epsilon * float(np.hypot.reduce(terms, initial=0.0)) / 2
+    return _Point(at, found.noise + blur * (math.sqrt(abs(at.value)) + blur))
