@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks
-from tf_optim_extras._types import Optimizer, Switch
+from tf_optim_extras._types import Nest, Optimizer, Switch
 from tf_optim_extras.problem.bounds import clipped
 from tf_optim_extras.problem.differences import MOST_UNKNOWNS
 from tf_optim_extras.result import Result
@@ -145,6 +145,7 @@ class _Chunk(NamedTuple):
     loss: float
     gradient_norm: float
     status: int
+    has_vanished: bool  # Whether the last step passed `Solver.vanishing`.
 
 
 class _Driver:
@@ -232,8 +233,15 @@ class _Driver:
         has_row = self._run_chunk(budget).iterations > 0
         if self.last.status == Status.NON_FINITE and math.isfinite(self.last.loss):
             self._try_differences()
-        while self.last.status in DOUBTFUL and not (self._found or self._has_arrived):
+        while not (self._found or self._has_arrived):
+            is_early = self.last.has_vanished and self.last.status == Status.RUNNING
+            if not is_early and self.last.status not in DOUBTFUL:
+                return
             at = self._examine()
+            if is_early and not (self._found and self._found.name == "converged"):
+                self._found = None  # The method has not given up yet.
+                if at is None or at.value > self.last.loss / 1e3:
+                    return
             if at is None:
                 return
             if not has_row and budget <= 0:
@@ -304,7 +312,15 @@ class _Driver:
         state, terms = run.solver.step(run.view, before)
         run.store.write(state, before)
         run.problem.say_if_slow()
-        chunk = _as_chunk(map(float, _figures(run.solver, before, state)))
+        chunk = _as_chunk(
+            map(
+                float,
+                [
+                    *_figures(run.solver, before, state),
+                    _vanishes(run.solver, before, state),
+                ],
+            )
+        )
         return chunk, np.array([[chunk.loss, *np.asarray(terms)]])
 
     def _compiled_steps(self, budget: int) -> tuple[_Chunk, np.ndarray]:
@@ -374,26 +390,25 @@ def _steps(
     """Run a chunk in a graph. Return its figures, and a row for each iteration."""
     first = store.read()
 
-    def go_on(state: State, _: tf.Tensor) -> tf.Tensor:
-        status, left = (
-            solver.status(state),
-            state.iterations - first.iterations < budget,
-        )
-        running = (status == Status.RUNNING) & left & (state.value > target_loss)
-        return running | (status == Status.UNEVALUATED)
+    def go_on(state: State, _: tf.Tensor, has_vanished: tf.Tensor) -> tf.Tensor:
+        status, done = solver.status(state), state.iterations - first.iterations
+        running = (status == Status.RUNNING) & (done < budget) & ~has_vanished
+        return (running & (state.value > target_loss)) | (status == Status.UNEVALUATED)
 
-    def body(old: State, rows: tf.Tensor) -> tuple[State, tf.Tensor]:
+    def body(old: State, rows: tf.Tensor, _: tf.Tensor) -> tuple[Nest, ...]:
         new, values = solver.step(view, old)
-        row, place = (
-            tf.concat([new.value[None], values], 0),
-            old.iterations - first.iterations,
-        )
-        return new, with_row_if(new.iterations > old.iterations, rows, place, row)
+        row = tf.concat([new.value[None], values], 0)
+        place = old.iterations - first.iterations
+        rows = with_row_if(new.iterations > old.iterations, rows, place, row)
+        return new, rows, _vanishes(solver, old, new)
 
     blank = tf.zeros([_MAX_CHUNK, 1 + terms], tf.float64)
-    state, rows = packed_loop(go_on, body, (first, blank))
+    state, rows, vanished = packed_loop(go_on, body, (first, blank, tf.constant(False)))
     store.write(state, first)
-    return [tf.stack(list(map(scalar, _figures(solver, first, state)))), rows]
+    return [
+        tf.stack(list(map(scalar, [*_figures(solver, first, state), vanished]))),
+        rows,
+    ]
 
 
 def _rescale(solver: Solver, view: object, store: Store) -> tf.Tensor:
@@ -404,8 +419,14 @@ def _rescale(solver: Solver, view: object, store: Store) -> tf.Tensor:
     return after.evaluations - before.evaluations
 
 
+def _vanishes(solver: Solver, old: State, new: State) -> tf.Tensor:
+    level = solver.vanishing(new)
+    has_passed = (new.value > 0) & (new.value < level) & (level <= old.value)
+    return has_passed & (new.iterations > old.iterations)
+
+
 def _figures(solver: Solver, before: State, after: State) -> list[tf.Tensor]:
-    """Return the fields of a `_Chunk`."""
+    """Return the fields of a `_Chunk`, but for the last."""
     counts = (
         after.iterations - before.iterations,
         after.evaluations - before.evaluations,
@@ -414,8 +435,10 @@ def _figures(solver: Solver, before: State, after: State) -> list[tf.Tensor]:
 
 
 def _as_chunk(figures: Iterable[float]) -> _Chunk:
-    iterations, evaluations, loss, gradient_norm, status = figures
-    return _Chunk(int(iterations), int(evaluations), loss, gradient_norm, int(status))
+    iterations, evaluations, loss, norm, status, vanished = figures
+    return _Chunk(
+        int(iterations), int(evaluations), loss, norm, int(status), bool(vanished)
+    )
 
 
 def _raise_from_trial_point(error: Exception) -> NoReturn:

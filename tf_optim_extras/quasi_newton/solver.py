@@ -74,6 +74,10 @@ class QuasiNewtonSolver(Solver[Loss, EngineState]):
         )
         return _whole(state, parts)._replace(evaluations=evaluations)
 
+    def vanishing(self, state: EngineState) -> tf.Tensor:
+        level = scalar(state.epsilon) ** 2 * state.record[0]
+        return tf.where(self.tolerance > 0, scalar(0.0), level)
+
     def evidence(self, state: EngineState) -> Evidence:
         descent, search = state.descent, state.descent.search
         predictions = descent.predicted, search.gain, state.scaling.predicted

@@ -19,6 +19,7 @@ from tf_optim_extras.variables import Layout, backing
 _PERIOD = 50
 # At a minimum, steps hover up to this far above their floor.
 _HOVER = 32
+_DWARFED = 200
 
 
 class RpropControl(NamedTuple):
@@ -54,6 +55,9 @@ class RpropControl(NamedTuple):
         rounding = _HOVER * layout.epsilon * tf.abs(after)
         lost = (steps * rate <= rounding) & (steps < optimizer.step_max) & (rate > 0)
         resting = lost | (steps <= _HOVER * optimizer.step_min)
+        # Beside an unknown in huge units, even the longest step is too short.
+        is_dwarfed = _DWARFED * steps * rate < tf.abs(after)
+        resting |= (steps >= optimizer.step_max) & is_dwarfed & (rate > 0)
         if any(map(has_other_constraint, layout.given)):
             flags = [
                 tf.fill(v.shape, float(has_other_constraint(v))) for v in layout.given

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks
-from tf_optim_extras.problem.bounds import Box, has_other_constraint
+from tf_optim_extras.problem.bounds import Box, free_gradient, has_other_constraint
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.solver import constraints, newton, plateaus, valleys
 from tf_optim_extras.solver.newton import Descent, Surface
@@ -26,6 +26,8 @@ from tf_optim_extras.tensors import Evaluation, epsilon, number, rounding_error
 
 # A method goes on after unfinished Newton steps if they gained this share of the loss.
 _WORTHWHILE = 1e-2
+# How generous a method is to its own point, in what it calls noise.
+_SLACK = 16.0
 
 
 class Finding(NamedTuple):
@@ -66,7 +68,7 @@ def search(
     """Do what `examine` does, for any loss. `evidence` is the method's, if any."""
     precision, known = surface.epsilon, evidence or Evidence(math.inf)
     own = judge(at, known, precision)
-    if known.noisy or known.unbounded:
+    if known.noisy or (known.unbounded and at.value < 0):
         return Finding(own)
     start, again = surface.at(at.point), surface.at(at.point)
     if abs(start.value - again.value) > math.sqrt(precision) * abs(start.value):
@@ -74,10 +76,11 @@ def search(
     if not math.isfinite(start.value):
         return Finding(unfinished(precision))
     found = newton.descend(surface, start, known.scale)
-    found = found._replace(noise=max(found.noise, known.noise))
+    found = found._replace(noise=max(found.noise, known.noise / _SLACK))
     gain = start.value - found.at.value
     # A method with a model of its own keeps its point, unless it is clearly beaten.
-    new = found.at if evidence is None or gain > found.noise else None
+    noise = max(surface.rounding(start), known.noise, 4 * found.hessian.jitter)
+    new = found.at if evidence is None or gain > noise else None
     if new is None and own.status == Status.MINIMUM:
         ending = own
     elif found.promised is not None:
@@ -86,6 +89,10 @@ def search(
         return Finding(None, new)
     else:
         return Finding(unfinished(precision), new)
+    if (coarse := _too_coarse(surface, found.at)) is not None:
+        return Finding(Ending.of(Status.TOO_COARSE, name=name_of(coarse)), new)
+    if _is_exact(surface, found):
+        return Finding(ending, new)
     flat = plateaus.search(surface, found)
     if flat is not None and flat.unknown is not None:
         return Finding(Ending.of(Status.PLATEAU, name=name_of(flat.unknown)), new)
@@ -128,6 +135,30 @@ def worded(solver: Solver, status: Status, loss: float, norm: float) -> Ending:
     """Put into words a status that needs no test."""
     limit, who = solver.limit(status), "The `stopping_condition`"
     return Ending.of(status, loss=loss, norm=norm, limit=limit, who=who)
+
+
+def _too_coarse(surface: Surface, at: Evaluation) -> int | None:
+    """Return an unknown whose last digits are too large a step for its own slope."""
+    rounding = surface.rounding(at)
+    if not rounding > 4 * abs(at.value) > 0:
+        return None
+    gradient = free_gradient(surface.box, at)
+    uphill = 16 * surface.epsilon * np.abs(at.point) * np.sign(gradient)
+    if surface.at(at.point + uphill).value - at.value > rounding / 4:
+        return None
+    return int(np.argmax(uphill * gradient))
+
+
+def _is_exact(surface: Surface, found: Descent) -> bool:
+    """Whether nothing but rounding is left of a loss that is otherwise far larger.
+
+    What is flat then was not needed. A loss that has underflowed has no rounding.
+    """
+    at, noise = found.at, found.noise
+    underflow = 1e-36 if surface.epsilon > 1e-10 else 1e-280
+    if noise < underflow or abs(at.value) > 1e3 * noise:
+        return False
+    return surface.epsilon * surface.at(at.point / 2).value > noise
 
 
 def _verdict(found: Descent, precision: float) -> Ending:

@@ -7,8 +7,8 @@ lower the loss. What the last one promised in vain is the evidence. It needs no
 threshold that depends on units, and it depends only on the point, so a resumed run
 repeats it.
 
-The Hessian H is known through differences of gradients, on the Krylov space of SHS and
-Sg (Lanczos 1950). With few unknowns, that is the whole space.
+The Hessian H is known through differences of gradients: along each axis or, with many
+unknowns, on the Krylov space of SHS and Sg (Lanczos 1950).
 """
 
 import math
@@ -22,10 +22,14 @@ from tf_optim_extras.problem.programs import Program
 from tf_optim_extras.solver import rescaling
 from tf_optim_extras.tensors import Evaluation, rounding_error, scalar
 
-#: The largest Krylov space.
+#: The most directions in which the Hessian is measured.
 DIMENSIONS = 50
 # The evaluations after which a search gives up, and the most trials along one step.
 _BUDGET, _TRIALS = 500, 30
+# The most steps in a row that only add digits.
+_POLISHES = 4
+# An unknown within this many S of 0 may belong there.
+_NEAR_ZERO = 1e4
 
 
 class Surface(NamedTuple):
@@ -58,6 +62,12 @@ class Hessian(NamedTuple):
     asymmetry: float  # Another measure of the eigenvalues' error.
     jitter: float  # The largest change of the loss that the slopes did not explain.
 
+    def blur(self, point: np.ndarray, epsilon: float) -> float:
+        """Return the root of what the curvature makes of each unknown's rounding."""
+        free = self.scale > 0
+        terms = np.sqrt(self.row_norms[free]) * point[free] / self.scale[free]
+        return epsilon * float(np.hypot.reduce(terms, initial=0.0)) / 2
+
 
 class Descent(NamedTuple):
     """Where Newton's steps have ended."""
@@ -87,11 +97,20 @@ class _Newton:
         return self._surface.at(point)
 
     def descend(self, at: Evaluation, given: np.ndarray | None) -> Descent:
-        start = at
+        start, idle = at, 0
         scale, predicted = self._measure(at) if given is None else (given, 0.0)
+        tried = math.inf  # The loss at which zeros were last tried.
         while True:
+            if at.value < tried / 1e6:
+                tried, at = at.value, self._vanished(at, scale) or at
+                if at.value < tried:
+                    start, given, (scale, predicted) = at, None, self._measure(at)
             hessian = self._hessian(at, scale)
-            noise = max(self._surface.rounding(at), 4 * hessian.jitter)
+            for _ in range(2 if at is start else 0):
+                if (even := _evened(at, scale, hessian)) is not None:
+                    scale, hessian = even, self._hessian(at, even)
+            blur = hessian.blur(at.point, self._epsilon)
+            noise = max(self._surface.rounding(at), 4 * hessian.jitter, blur * blur)
             step, promised = self._newton_step(at, hessian)
             lower = None
             # A method that knows the scales has given the unknowns their last digits.
@@ -99,13 +118,27 @@ class _Newton:
                 lower = self._along(at, step, scale, noise)
             lower = lower or self._off_a_saddle(at, hessian, noise)
             promised = max(promised, predicted)
-            if lower is None and (at is start or promised <= noise):
+            is_idle = lower and max(promised, at.value - lower.value) <= noise
+            idle = idle + 1 if is_idle else 0
+            if idle > _POLISHES or (not lower and (at is start or promised <= noise)):
                 return Descent(at, hessian, promised, noise)
             if self._left <= 0:
                 return Descent(lower or at, hessian, None, noise)
-            if lower is None:  # The scales are those of another point.
-                start, given, (scale, predicted) = at, None, self._measure(at)
             at = lower or at
+            if lower is None or not 1e-6 < abs(at.value / start.value) < 1e6:
+                # The scales are those of another point.
+                start, given, (scale, predicted) = at, None, self._measure(at)
+
+    def _vanished(self, at: Evaluation, scale: np.ndarray) -> Evaluation | None:
+        """Try unknowns at exactly 0, which rounding would never end the approach to."""
+        if not at.value > 0:
+            return None
+        small = np.abs(at.point) < _NEAR_ZERO * scale
+        for chosen in [True] if small.all() or not small.any() else [small, True]:
+            found = self._at(np.where(chosen, 0.0, at.point))
+            if 0 <= found.value < at.value / 1e3 and self._is_lower(found, at):
+                return found
+        return None
 
     def _measure(self, at: Evaluation) -> tuple[np.ndarray, float]:
         """Return S, and the most that a single unknown promises."""
@@ -124,17 +157,21 @@ class _Newton:
         # This balances the rounding of a central difference against its bias.
         reach = np.max(np.abs(at.point[free]) / scale[free], initial=1)
         length = min((self._epsilon * reach) ** (1 / 3), 1)
+        low, high = self._box
+        scale = np.minimum(scale, (high - low) / (2 * length))
         basis = images = np.zeros((0, len(scale)))
         vector, jitter = scale * free_gradient(self._box, at), 0.0
-        for _ in range(min(int(free.sum()), DIMENSIONS)):
+        for axis in np.flatnonzero(free)[:DIMENSIONS]:
+            if free.sum() <= DIMENSIONS:
+                vector = 1.0 * (np.arange(len(free)) == axis)
             # A gradient says nothing of the directions that a symmetry hides from it.
-            vector = _outside(basis, vector)
-            if not vector.any():
+            elif not (vector := _outside(basis, vector)).any():
                 vector = _outside(basis, free * random.normal(size=len(free)))
             change, excess = self._change(at.point, length * scale * vector)
             image = np.where(free, scale * change / length, 0.0)
-            if not np.isfinite(image).all():
-                break
+            if not np.isfinite(image).all():  # The domain ends here.
+                vector = np.zeros_like(vector)
+                continue
             # A change in the leading half of the digits is surely not rounding.
             if excess < math.sqrt(self._epsilon) * abs(at.value):
                 jitter = max(jitter, excess)
@@ -163,6 +200,8 @@ class _Newton:
             sizes = np.maximum(sizes, np.linalg.norm(gradient))
         slopes = directions @ gradient
         promised = float(slopes / sizes @ slopes / 2)
+        if np.any(gradient[~directions.any(0)]):  # A slope towards the domain's end.
+            promised = math.inf
         return -scale * (slopes / sizes @ directions), promised
 
     def _change(
@@ -238,6 +277,20 @@ class _Newton:
                 if self._is_lower(found := self._at(at.point + step), at, noise):
                     return self._extended(at, step, found)
         return None
+
+
+def _evened(at: Evaluation, scale: np.ndarray, hessian: Hessian) -> np.ndarray | None:
+    """Return larger scales, if some unknown's last digits make its own far too stiff.
+
+    That is so near a loss of 0, where moves by the others would drown in rounding.
+    """
+    level = abs(at.value) / 100
+    diagonal = np.abs(hessian.values @ hessian.directions**2)
+    if np.count_nonzero(hessian.scale) > DIMENSIONS or not level:
+        return None
+    excess = diagonal.max() / np.maximum(diagonal, level)
+    weak = (excess > 1e3) & (hessian.row_norms > level / 10)
+    return scale * np.sqrt(np.where(weak, excess, 1)) if weak.any() else None
 
 
 def _outside(basis: np.ndarray, vector: np.ndarray) -> np.ndarray:

@@ -16,14 +16,15 @@ import numpy as np
 from tf_optim_extras.solver.newton import Descent, Surface
 from tf_optim_extras.tensors import Evaluation
 
-# Moves are in the logarithm of an unknown's size, and pass through 0 at this share.
-_NEARLY_ZERO = 1e-40
-_STRIDES = (1 / 8, 1 / 2, 2, 8, *range(16, 257, 24))
-# The most that a move multiplies an unknown, or 1 for one at 0.
-_FARTHEST = 1e30
+# Moves are in the logarithm of an unknown's size. They pass through 0 at this share of
+# that size or of 1, whichever is less, and end at this multiple of whichever is more.
+_NEARLY_ZERO, _FARTHEST = 1e-40, 1e30
+_STRIDES = (1 / 8, 1 / 2, 2, 8, *range(16, 800, 24))
 _BISECTIONS = 40
 # A rise within this factor of the noise is at the edge of the flat stretch.
 _EDGE = 32.0
+# A rise by a higher power cannot be told from a tail, in float64 and in float32.
+_MOST_POWER = 8.5, 4.5
 # The evaluations after which no further unknown is moved.
 _BUDGET = 600
 
@@ -35,6 +36,11 @@ class Flat(NamedTuple):
     unknown: int | None = None
 
 
+class _Rise(NamedTuple):
+    at: Evaluation  # A point a little way up.
+    is_jump: bool  # Whether no point was found on its very foot.
+
+
 def soft_unknowns(surface: Surface, found: Descent) -> np.ndarray:
     """Return which unknowns are neither pressed to a bound nor held by a curvature."""
     at, hessian, (low, high) = found.at, found.hessian, surface.box
@@ -42,6 +48,10 @@ def soft_unknowns(surface: Surface, found: Descent) -> np.ndarray:
     pressed = (hessian.scale == 0) & (
         np.abs(at.gradient)
         > found.noise / np.where(at.point == 0, np.inf, abs(at.point))
+    )
+    # A scale that has grown in vain makes the differences span the flat stretch.
+    least = np.where(
+        hessian.scale > 1e3 * np.abs(at.point), max(least, 1e-3 * abs(at.value)), least
     )
     return (hessian.row_norms <= least) & ~pressed & (low < high)
 
@@ -59,8 +69,6 @@ class _Scans:
         # A loss of exactly 0 may have underflowed.
         tiny = 1e-19 if surface.epsilon > 1e-10 else 1e-154
         self._noise = 4 * found.noise if found.at.value else max(found.noise, tiny)
-        # After an exact fit, a term that has died out was not needed.
-        self._is_exact = abs(found.at.value) <= found.noise and found.noise > 1e-280
         self._lowest, self._has_changed = found.at, False
 
     def run(self, soft: np.ndarray) -> Flat | None:
@@ -68,17 +76,17 @@ class _Scans:
         for unknown in self._candidates(soft):
             alone = np.arange(len(soft)) == unknown
             rises = [self._scan(sign * alone) for sign in (1.0, -1.0)]
-            is_adrift = any(rise and self._is_a_tail(rise, unknown) for rise in rises)
-            if is_adrift or self._has_fallen:
-                adrift = unknown if adrift is None else adrift
-                self._comb(unknown)
+            tails = [rise for rise in rises if rise and self._is_a_tail(rise, unknown)]
             if self._has_fallen:
-                break
+                self._comb(unknown, self._lowest)
+            elif tails:
+                adrift = unknown if adrift is None else adrift
+                self._comb(unknown, tails[0].at)
         if self._has_fallen:
             return Flat(lower=self._lowest)
         if soft.all() and not self._has_changed and self._at.value:
             adrift = 0  # The loss may well change somewhere between the strides.
-        return None if adrift is None or self._is_exact else Flat(unknown=adrift)
+        return None if adrift is None else Flat(unknown=adrift)
 
     @property
     def _has_fallen(self) -> bool:
@@ -109,11 +117,11 @@ class _Scans:
     def _line(self, signs: np.ndarray) -> Callable[[float], np.ndarray]:
         point = self._at.point
         size = np.where(point == 0, 1, np.abs(point))
-        origin = np.arcsinh(np.sign(point) / _NEARLY_ZERO)
+        least = np.maximum(_NEARLY_ZERO * np.minimum(size, 1), 1e-300)
+        origin, most = np.arcsinh(point / least), _FARTHEST * np.maximum(size, 1)
 
         def moved(stride: float) -> np.ndarray:
-            factor = _NEARLY_ZERO * np.sinh(origin + signs * stride)
-            far = size * np.clip(factor, -_FARTHEST, _FARTHEST)
+            far = np.clip(least * np.sinh(origin + signs * stride), -most, most)
             return np.clip(np.where(signs == 0, point, far), *self._surface.box)
 
         return moved
@@ -126,37 +134,51 @@ class _Scans:
             self._lowest = found
         return found
 
-    def _is_level(self, found: Evaluation) -> bool:
-        return abs(found.value - self._at.value) <= self._noise
+    def _rise(self, found: Evaluation) -> float:
+        return found.value - self._at.value
 
-    def _scan(self, signs: np.ndarray) -> Evaluation | None:
-        """Return a point at the edge of the flat stretch, if the loss rises there."""
-        moved, near, last = self._line(signs), 0.0, self._at.point
-        for far in _STRIDES:
-            if np.array_equal(point := moved(far), last):
-                continue
-            if not self._is_level(edge := self._try(point)):
-                break
-            near, last = far, point
-        else:
+    def _scan(self, signs: np.ndarray) -> _Rise | None:
+        """Return where the loss rises at the end of the flat stretch, if it does."""
+        moved, last, tried = self._line(signs), self._at.point, {0.0: self._at}
+        # Halfway between the noise and the loss, a slope has enough digits.
+        halfway = math.sqrt(self._noise) * math.sqrt(abs(self._at.value)) / _EDGE
+        levels = self._noise, max(halfway, self._noise)
+        for stride in _STRIDES:
+            if not np.array_equal(point := moved(stride), last):
+                last, tried[stride] = point, self._try(point)
+                if self._has_fallen or not self._rise(tried[stride]) <= levels[1]:
+                    break
+        edges = [self._edge(moved, tried, level) for level in levels]
+        if self._has_fallen or edges[0] is None:
             return None
+        self._has_changed = True
+        is_jump = not self._rise(edges[0]) <= _EDGE * self._noise
+        return _Rise(edges[1] or edges[0], is_jump)
+
+    def _edge(
+        self,
+        moved: Callable[[float], np.ndarray],
+        tried: dict[float, Evaluation],
+        level: float,
+    ) -> Evaluation | None:
+        """Bisect to where the loss has first risen by a little more than `level`."""
+        above = [s for s, found in tried.items() if not self._rise(found) <= level]
+        if not above:
+            return None
+        far = min(above)
+        near = max(stride for stride in tried if stride < far)
         for _ in range(_BISECTIONS):
-            if self._has_fallen:
-                return None
-            if edge.value - self._at.value <= _EDGE * self._noise:
+            if self._rise(tried[far]) <= _EDGE * level or self._has_fallen:
                 break
             middle = (near + far) / 2
-            if self._is_level(found := self._try(moved(middle))):
-                near = middle
-            else:
-                far, edge = middle, found
-        self._has_changed = True
-        return edge
+            tried[middle] = self._try(moved(middle))
+            is_below = self._rise(tried[middle]) <= level
+            near, far = (middle, far) if is_below else (near, middle)
+        return tried[far]
 
-    def _comb(self, unknown: int) -> None:
-        """Look for the lowest point at each half power of ten, the nearest first."""
-        point = self._at.point
-        size = abs(point[unknown]) or 1.0
+    def _comb(self, unknown: int, edge: Evaluation) -> None:
+        """Try each half power of ten, from where the unknown has an effect outwards."""
+        point, size = self._at.point, abs(edge.point[unknown]) or 1.0
         best = self._lowest
         for power in sorted(np.arange(-15, 15.5, 0.5), key=abs):
             for sign in (1, -1):
@@ -168,16 +190,16 @@ class _Scans:
             best = self._lowest if gains[1] > 2 * gains[0] else best
         self._lowest = best
 
-    def _is_a_tail(self, edge: Evaluation, unknown: int) -> bool:
-        """Step back from the edge by more than a power would need to reach its foot."""
-        slope, rise = edge.gradient[unknown], edge.value - self._at.value
-        towards = edge.point[unknown] - self._at.point[unknown]
-        if not rise <= _EDGE * self._noise and self._at.gradient[unknown] * towards < 0:
-            return bool(self._at.value)  # It falls to a jump, or to the domain's end.
-        point = edge.point.copy()
-        point[unknown] += 0.6 * math.log(16 * self._surface.epsilon) * rise / slope
-        low, high = self._surface.box
+    def _is_a_tail(self, rise: _Rise, unknown: int) -> bool:
+        """Step back from a rise by more than a power would need to reach its foot."""
+        at, edge, (low, high) = self._at, rise.at, self._surface.box
+        towards = edge.point[unknown] - at.point[unknown]
+        if rise.is_jump and at.gradient[unknown] * np.sign(towards) < 0:
+            return bool(at.value)  # The loss falls to a jump, or to its domain's end.
+        power = _MOST_POWER[self._surface.epsilon > 1e-10]
+        slope, point = edge.gradient[unknown], edge.point.copy()
+        point[unknown] -= power * self._rise(edge) / slope
         if not low[unknown] < point[unknown] < high[unknown]:
             return False
         back = self._try(point)
-        return self._is_level(back) and back.gradient[unknown] * np.sign(slope) > 0
+        return back.value < edge.value and back.gradient[unknown] * np.sign(slope) > 0

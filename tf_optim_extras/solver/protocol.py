@@ -117,6 +117,14 @@ class Solver(abc.ABC, Generic[P, S]):
         """Support the status `NO_LOWER_POINT`, if the method models the loss."""
         return None
 
+    def vanishing(self, state: S) -> tf.Tensor | float:
+        """Return a loss so far below the first that the minimum may well be 0.
+
+        Rounding never ends the approach to such a minimum. So the run is tested once
+        as it passes this level.
+        """
+        return 0.0
+
     def limit(self, status: Status) -> str:
         """Name the tolerance behind a status, with its value."""
         names = {

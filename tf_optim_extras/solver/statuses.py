@@ -40,13 +40,13 @@ class Status(enum.IntEnum):
     UNBOUNDED = 18
     PLATEAU = 19
     RUN_OFF = 20
+    TOO_COARSE = 25
+    UNTESTED = 26
     # What only a driver can know.
     AT_THE_TARGET = 21
     CHANGED = 22
     CREEPING = 23
     NO_GRADIENT = 24
-    # What `model.fit` cannot test.
-    UNTESTED = 25
 
 
 #: The statuses of a run that has not ended.
@@ -143,6 +143,11 @@ _WORDS: dict[Status, tuple[StatusName, str]] = dict.fromkeys(UNFINISHED, _GO_ON)
         "The run is in a valley whose end rounding hides: {name} can be doubled or "
         "halved, and other unknowns make up for it. They are probably running off to "
         "infinity. Start nearer to the solution, set `bounds`, or use fewer unknowns.",
+    ),
+    Status.TOO_COARSE: (
+        "stalled",
+        "{name} is so large that its last digit changes the loss at random, as that of "
+        "a huge frequency does. Start nearer to the solution, or set `bounds`.",
     ),
     Status.UNTESTED: (
         "stalled",

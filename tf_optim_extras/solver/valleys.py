@@ -1,6 +1,6 @@
 """Valleys whose floor is too flat for the Hessian to resolve.
 
-The floor is followed: one unknown, the leader, is doubled or halved again and again,
+The floor is followed: one unknown, the leader, is multiplied or divided again and again,
 and the others are fitted anew each time. Where the unknowns are only redundant, as in
 a·b·x, the floor stays level for ever or until it ends abruptly, and each point of it is
 a minimum. Where it falls, the run can go on. Where it stays level one way and rises
@@ -10,6 +10,7 @@ a·exp(−x/τ) + c do towards a straight line.
 
 import math
 from collections.abc import Iterator
+from itertools import combinations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from tf_optim_extras.solver.newton import Descent, Surface
 from tf_optim_extras.solver.plateaus import Flat, soft_unknowns
 from tf_optim_extras.tensors import Evaluation
 
-# The most times that a leader is doubled or halved, and the most leaders.
+# The most strides of a leader, each by a factor of e, and the most leaders.
 _FARTHEST, _LEADERS = 256, 5
 # The evaluations after which no further point of one floor is fitted.
 _BUDGET = 800
@@ -72,17 +73,27 @@ def _valleys(surface: Surface, found: Descent) -> Iterator[_Valley]:
     sizable = firm & (hessian.row_norms * (at.point / scale) ** 2 > 32 * found.noise)
     shares = np.where(sizable, scale / at.point, 0)
     # What is left of the slope gives a curved floor a curvature along its tangent.
-    bend = np.abs(np.where(sizable, at.gradient * scale * shares, 0)).sum()
-    error = 4 * (hessian.asymmetry + bend) + hessian.resolution * values[-1]
-    unseen = 1e3 * found.noise * np.abs(directions * shares).max(1) ** 2
-    flat = directions[values <= np.minimum(error + unseen, values[-1] / 4)]
+    bends = np.abs(np.where(sizable, at.gradient * scale * np.clip(shares, -4, 4), 0))
+    error = 4 * (hessian.asymmetry + directions**2 @ bends)
+    error += hessian.resolution * values[-1]
+    flat = directions[values <= np.minimum(error, values[-1] / 4)]
     parts = np.sqrt(np.sum(flat**2, 0))
-    freedom = np.abs(shares) * parts * (parts > 0.01)
-    for leader in np.argsort(-freedom)[: 1 if len(flat) == 1 else _LEADERS].tolist():
-        if freedom[leader] > 0:
-            direction = flat[:, leader] @ flat
-            direction /= direction[leader] * shares[leader]
-            yield _Valley(leader, scale * direction, shares * direction)
+    freedom = np.abs(shares) * parts * (parts > 0.3 * parts.max())
+    leaders = np.argsort(-freedom)[: min(np.count_nonzero(freedom), _LEADERS)].tolist()
+
+    def valley(leader: int, direction: np.ndarray) -> _Valley:
+        direction = direction / (direction[leader] * shares[leader])
+        return _Valley(leader, scale * direction, shares * direction)
+
+    if len(flat) > 1:
+        # On a floor of several dimensions, try a product or a ratio of two unknowns.
+        for (a, b), sign in product(combinations(leaders, 2), (1, -1)):
+            pair = np.zeros(len(firm))
+            pair[[a, b]] = 1 / shares[a], sign / shares[b]
+            if np.linalg.norm(flat @ pair) > (1 - 1e-6) * np.linalg.norm(pair):
+                yield valley(a, pair)
+    for leader in leaders[: 1 if len(flat) == 1 else None]:
+        yield valley(leader, flat[:, leader] @ flat)
 
 
 class _Floor:
@@ -117,11 +128,7 @@ class _Floor:
             point = slope.at.point
             self._note(self._fitted(-point[self._leader], point), slope)
         if out.wall and back.wall and not self._has_fallen:
-            self._between(out.wall.at, back.wall.at)
-            # Low walls prove nothing where the fits on them were as blurred as this.
-            height = min(out.wall.at.value, back.wall.at.value) - self._at.value
-            if self._is_blurred and height < abs(self._at.value) / 10:
-                slope = back.wall
+            slope = None if self._is_walled_in(out.wall.at, back.wall.at) else back.wall
         if self._has_fallen:
             return Flat(lower=self._lowest.at)
         return slope and Flat(unknown=self._leader)
@@ -129,13 +136,16 @@ class _Floor:
     def _follow(self, sign: int) -> _Way:
         """Gallop while the floor is level, and bisect to where it no longer is."""
         at, (low, high), leader = self._at, self._surface.box, self._leader
-        last, guide = self._start, at.point + 1e-3 * self._valley.tangent
+        last, (_, tangent, powers) = self._start, self._valley
+        guide = at.point + np.where(
+            powers == 0, 1e-3 * tangent, at.point * np.expm1(1e-3 * powers)
+        )
         near, far, wall = 0, 2 * _FARTHEST, None
         while (
             self._left > 0 and not self._has_fallen and near < min(far - 1, _FARTHEST)
         ):
             stride = min(max(2 * near, 1), (near + far) // 2)
-            value = at.point[leader] * 2.0 ** (sign * stride)
+            value = at.point[leader] * np.exp(sign * stride)
             found = None
             if low[leader] <= value <= high[leader]:
                 found = self._fitted(value, guide, last)
@@ -155,12 +165,19 @@ class _Floor:
                 last, guide, near = found, found.at.point, stride
         return _Way(wall)
 
-    def _note(self, found: _Point | None, last: _Point | None = None) -> bool:
+    def _note(
+        self, found: _Point | None, last: _Point | None = None, margin: float = 4
+    ) -> bool:
         """Keep a point if it is the lowest, and clearly below that or the last one."""
         if found is None or not found.at.value < self._lowest.at.value:
             return False
         for other in (self._lowest, last or self._lowest):
-            if found.at.value < other.at.value - max(found.noise, other.noise):
+            # A point with far less noise is the better one to judge from.
+            is_sharper = other.noise > max(
+                _CLEAR**3 * found.noise, abs(other.at.value) / 10
+            )
+            noise = found.noise if is_sharper else max(found.noise, other.noise)
+            if found.at.value < other.at.value - margin * noise:
                 self._lowest = found
                 return True
         return False
@@ -173,23 +190,29 @@ class _Floor:
             if not self._note(self._fitted(3 * best[self._leader] - 2 * start, best)):
                 return
 
-    def _between(self, out: Evaluation, back: Evaluation) -> None:
-        """Look for the lowest point between two walls, in ever shorter strides."""
-        height = min(out.value, back.value) - self._at.value
+    def _is_walled_in(self, out: Evaluation, back: Evaluation) -> bool:
+        """Try shorter strides between two walls, for a lower point and for noise."""
+        at = self._at
+        height = lowest = min(out.value, back.value) - at.value
         for share in 4.0 ** -np.arange(1, 4):
-            if height * share**2 < self._start.noise / 4:
-                return
+            if height * share**2 < self._start.noise / 4 or self._left <= 0:
+                lowest = 0.0
+                break
             for sign, wall in ((1, out), (-1, back)):
-                value = self._at.point[self._leader] * (1 + sign * share)
-                if self._left <= 0 or self._note(self._fitted(value, wall.point)):
-                    return
+                value = at.point[self._leader] * (1 + sign * share)
+                if self._note(found := self._fitted(value, wall.point), margin=1):
+                    return False
+                lowest = min(lowest, found.at.value - at.value) if found else lowest
+        # Low walls prove nothing if they are just as high nearby, or if all is blurred.
+        is_noise = lowest > height / 4 or self._is_blurred
+        return not (is_noise and height < abs(at.value) / 10)
 
     def _fitted(
         self, value: float, guide: np.ndarray, level: _Point | None = None
     ) -> _Point | None:
         """Fit the others, from the line or the power law through `guide`.
 
-        A guess that is as high as `level` needs no fit, unless noise may hide a slope.
+        A guess that is as high as `level` needs no fit, unless the loss is mostly noise.
         """
         first, leader = self._at.point, self._leader
         line = first + (guide - first) * (
@@ -208,15 +231,12 @@ class _Floor:
             return None
         best = min(guesses, key=lambda at: at.value)
         is_level = level and abs(best.value - level.at.value) <= level.noise
-        if level and is_level and not self._is_blurred:
+        if level and is_level and level.noise < abs(level.at.value) / 10:
             return _Point(best, level.noise)
         return _on_the_floor(newton.descend(pinned, best), pinned.epsilon)
 
 
 def _on_the_floor(found: Descent, epsilon: float) -> _Point:
     """Add to the noise the rounding of terms that cancel, which grow along a valley."""
-    at, hessian = found.at, found.hessian
-    free = hessian.scale > 0
-    terms = np.sqrt(hessian.row_norms[free]) * at.point[free] / hessian.scale[free]
-    blur = epsilon * float(np.hypot.reduce(terms, initial=0.0)) / 2
-    return _Point(at, found.noise + blur * (math.sqrt(abs(at.value)) + blur))
+    blur = found.hessian.blur(found.at.point, epsilon)
+    return _Point(found.at, found.noise + blur * math.sqrt(abs(found.at.value)))

@@ -144,6 +144,11 @@ class TFPSteps(Solver[Loss, TFPState]):
         asked = tf.reduce_all(self.stopping_condition(~running & ~failed, failed))
         return tf.where(running & asked, count(Status.STOPPED), status)
 
+    def vanishing(self, state: TFPState) -> tf.Tensor:
+        # An early test fits in the short default budget.
+        level = self.settings.epsilon * state.ceiling
+        return tf.where(self.settings.tolerance > 0, scalar(0.0), level)
+
     def evidence(self, state: TFPState) -> Evidence:
         predictions = number(state.predicted), number(state.scaling.predicted)
         return Evidence(promised=float(np.max(predictions)))

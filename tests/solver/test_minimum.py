@@ -1,0 +1,138 @@
+"""What "converged" promises, for each method: minima of all kinds, and only those."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_optim_extras as toe
+
+pytestmark = pytest.mark.slow
+
+T = np.linspace(0, 1, 30)
+NOISE = 0.01 * np.cos(90 * T)
+LINE, DECAY = 3 * T + NOISE, 3 * np.exp(-2.5 * T) + NOISE
+ONES, ZEROS = np.ones(3), np.zeros(3)
+INF = np.inf
+
+
+def best_line(*columns, y=LINE):
+    return np.linalg.lstsq(np.transpose(columns), y)[1][0] / len(y)
+
+
+# Residuals of three unknowns, the start, and the lowest loss.
+MINIMA = {
+    "a product": (lambda a, b, c: a * b * T + c - LINE, ONES, best_line(T, T**0)),
+    "a sum": (lambda a, b, c: (a + b + c) * T - LINE, ONES, best_line(T)),
+    "a factor and an exponent": (
+        lambda a, b, c: a * tf.exp(b) * T + c - LINE,
+        ONES,
+        best_line(T, T**0),
+    ),
+    "in parallel": (
+        lambda a, b, c: T / (1 / a + 1 / b) + c - LINE,
+        ONES,
+        best_line(T, T**0),
+    ),
+    "unused": (lambda a, b, c: (a + 0 * b) * T - LINE, ONES, best_line(T)),
+    "quartic": (lambda a, b, c: tf.stack([(a - 2) ** 2, b * b, c - 3]), ONES, 0),
+    "lifted quartic": (
+        lambda a, b, c: tf.stack([(a - 2) ** 2, b * b, c - 3, 0 * c + 1]),
+        ONES,
+        1 / 4,
+    ),
+    "all at 0": (lambda a, b, c: tf.stack([a + b, 3 * (b - c), 10 * c]), ONES, 0),
+    "exact": (lambda a, b, c: a * tf.exp(-b * T) + c - 3 * np.exp(-2 * T), ONES, 0),
+    "exact, with a product": (lambda a, b, c: a * b * T + c - 3 * T, ONES, 0),
+    "a dead zone": (
+        lambda a, b, c: tf.stack([tf.nn.relu(3 - a), b - 2, c, 0 * c + 1]),
+        [5, 1, 1],
+        1 / 4,
+    ),
+    "from a saddle": (lambda a, b, c: a * b * T + c - LINE, ZEROS, best_line(T, T**0)),
+    "from a maximum": (
+        lambda a, b, c: tf.stack([a, 2 * a * a - 2, b, c]),
+        ZEROS,
+        15 / 64,
+    ),
+    "from a frequency of 0": (
+        lambda a, b, c: a * tf.sin(b * T) - 2 * np.sin(3 * T),
+        ZEROS,
+        0,
+    ),
+    "from a plateau": (
+        lambda a, b, c: a * tf.exp(-b * (T + 1)) - 3 * np.exp(-2 * (T + 1)),
+        [1, 1e4, 1],
+        0,
+    ),
+    "from equal terms": (
+        lambda a, b, c: (
+            tf.exp(-a * 4 * T) + tf.exp(-b * 4 * T) - np.exp(-T) - np.exp(-9 * T)
+        ),
+        ONES,
+        0,
+    ),
+}
+# Residuals whose lowest loss is at infinity, and an unknown that goes there.
+NO_MINIMA = {
+    "a tail": (lambda a, b, c: tf.stack([a - 2, tf.exp(-b) + 1, c]), "1"),
+    "a slow tail": (lambda a, b, c: tf.stack([a - 2, b, 1 / (1 + c * c) + 1]), "2"),
+    "a step": (
+        lambda a, b, c: (
+            a * tf.sigmoid(b * (T - 0.51)) - (T > 0.5) * 1.0 + (T - 0.5) / 9
+        ),
+        "1",
+    ),
+}
+METHODS = {
+    "LevenbergMarquardt": toe.LevenbergMarquardt,
+    "LBFGS": toe.LBFGS,
+    "SSBroyden": toe.SSBroyden,
+    "IRpropMinus": toe.IRpropMinus,
+    "LBFGSOptimizer": functools.partial(toe.LBFGSOptimizer, 200),
+    "BFGSOptimizer": functools.partial(toe.BFGSOptimizer, 200),
+}
+FUNCTIONS = [entry[0] for entry in (*MINIMA.values(), *NO_MINIMA.values())]
+
+
+@functools.cache
+def posed(dtype):
+    """One function for all the problems, so that each method is traced once."""
+    p = tf.Variable(np.ones(3, dtype), name="p")
+
+    def residuals(index):
+        def padded(function):
+            r = function(*tf.unstack(p))
+            # The mean square stays as it is.
+            return tf.pad(r * (30 / r.shape[0]) ** 0.5, [[0, 30 - r.shape[0]]])
+
+        return tf.switch_case(index, [functools.partial(padded, f) for f in FUNCTIONS])
+
+    return p, residuals
+
+
+def solve(function, start, method, dtype):
+    p, residuals = posed(dtype)
+    p.assign(np.asarray(start, dtype))
+    args = (tf.constant(FUNCTIONS.index(function)),)
+    options = {"args": args, "jit_compile": False, "fixed_loss": True}
+    if method == "LevenbergMarquardt":  # A Jacobian through all branches is slow.
+        return toe.least_squares(lambda: function(*tf.unstack(p)), p, jit_compile=False)
+    return toe.least_squares(residuals, p, METHODS[method](), **options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("method", METHODS)
+def test_minima_converge_and_what_is_none_stalls(method, dtype):
+    close, wrong = 1e-4 if dtype == "float32" else 1e-10, {}
+    for name, (function, start, best) in MINIMA.items():
+        result = solve(function, start, method, dtype)
+        if not (result.success and result.loss <= best + close * (best + close)):
+            wrong[name] = result
+    for name, (function, unknown) in NO_MINIMA.items():
+        result = solve(function, ONES, method, dtype)
+        if result.status != "stalled" or f"'p'[{unknown}]" not in result.message:
+            wrong[name] = result
+    assert not wrong, "\n".join(f"{name}: {result}" for name, result in wrong.items())
