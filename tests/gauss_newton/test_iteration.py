@@ -12,8 +12,9 @@ from tf_optim_extras.gauss_newton import systems
 from tf_optim_extras.gauss_newton.algebra import SciPyAlgebra, TensorFlowAlgebra
 from tf_optim_extras.gauss_newton.solver import LeastSquares, LMSolver
 from tf_optim_extras.problem import programs
-from tf_optim_extras.problem.bounds import Box
+from tf_optim_extras.problem.bounds import Box, free_gradient
 from tf_optim_extras.solver import minimum
+from tf_optim_extras.solver.newton import Surface
 from tf_optim_extras.solver.statuses import UNFINISHED, Status
 from tf_optim_extras.tensors import Evaluation, scalar
 
@@ -30,7 +31,7 @@ def run(residuals, jacobian, start, box=None):
 
     def evaluate(point):
         value, r = probe(point)
-        return Evaluation(point, value, 2 * jacobian(point).T @ r, None)
+        return Evaluation(point, value, 2 * jacobian(point).T @ r, np.zeros(0))
 
     def linearise(at, fine):
         r = residuals(at.point)
@@ -38,10 +39,18 @@ def run(residuals, jacobian, start, box=None):
 
     solver, start = LMSolver(), np.array(start, float)
     problem = LeastSquares(evaluate, linearise, box, 2.0**-52, len(residuals(start)))
-    state = solver.init(start)
+    unlimited = Box(*np.full((2, len(start)), [[-np.inf], [np.inf]]))
+    surface, state = Surface(evaluate, box or unlimited, 2.0**-52), solver.init(start)
     while state.status in UNFINISHED and state.iterations < 1000:
         state, _ = solver.step(problem, state)
-    return state._replace(status=minimum.ending_of(solver, state, 2.0**-52).status)
+        if state.status == Status.NO_LOWER_POINT:
+            at = surface.at(state.point)
+            at = at._replace(gradient=free_gradient(box, at))
+            with np.errstate(all="ignore"):
+                ending, new = minimum.search(surface, at, state.evidence, str)
+            status = ending.status if ending else Status.UNEVALUATED
+            state = state._replace(status=status, **(new._asdict() if new else {}))
+    return state
 
 
 def fitted(fit, start, y, units=1.0, size=1.0):
@@ -227,12 +236,17 @@ X = np.arange(1.0, 9)
             [1],
             id="minimum at infinity",
         ),
-        pytest.param(lambda b: b * b - 1, lambda b: 2 * b[None], [0], id="maximum"),
     ],
 )
 def test_what_is_no_smooth_minimum_is_a_stall(residuals, jacobian, start):
     status = run(residuals, jacobian, start).status
     assert status in (Status.NO_MINIMUM, Status.PLATEAU)
+
+
+def test_a_run_leaves_a_maximum():
+    state = run(lambda b: b * b - 1, lambda b: 2 * b[None], [0.0])
+    assert state.status in CONVERGED
+    assert abs(state.point[0]) == pytest.approx(1, abs=1e-12)
 
 
 def test_a_minimum_where_the_jacobian_vanishes():

@@ -182,19 +182,20 @@ def test_a_domain_is_kept_without_bounds():
 
 @slow
 @pytest.mark.parametrize(
-    ("slope", "status"),
+    ("slope", "can_fall"),
     [
-        (lambda p: -(p[0] ** 2), "stalled"),
-        (lambda p: p[0] * p[1], "stalled"),
-        (lambda p: -p[0] * p[1], "stalled"),
-        (lambda p: p[0] ** 2, "converged"),
+        (lambda p: -(p[0] ** 2), True),
+        (lambda p: p[0] * p[1], True),
+        (lambda p: -p[0] * p[1], True),
+        (lambda p: p[0] ** 2, False),
     ],
 )
-def test_unknowns_without_a_slope_may_hide_a_saddle(slope, status):
+def test_unknowns_without_a_slope_may_hide_a_saddle(slope, can_fall):
     p = tf.Variable(np.zeros(3))
     result = toe.least_squares(lambda: slope(p) * T + p[2] - Y, p, jit_compile=False)
-    assert (result.status, "saddle" in result.message) == (status, status == "stalled")
-    np.testing.assert_allclose(p, [0, 0, Y.mean()])
+    assert result.success
+    expected = np.polyfit(T, Y, 1) if can_fall else [0, Y.mean()]
+    np.testing.assert_allclose([slope(p), p[2]], expected, atol=1e-9)
 
 
 @slow
@@ -351,7 +352,7 @@ def test_changed_data_is_seen_in_a_closure_and_in_pandas():
         (lambda p: {"a": p[:0]}, {}, ValueError, "'a' must not be empty"),
         (lambda p: {"loss": p}, {}, ValueError, "Rename"),
         (lambda p: tf.complex(p, p), {}, TypeError, "imaginary"),
-        (lambda p: p.numpy(), {}, ValueError, "none of the variables"),
+        (lambda p: np.ones(2), {}, ValueError, "none of the variables"),
         (lambda p: p, {"robust": "l1"}, ValueError, "'huber'"),
         (lambda p: p, {"robust_scale": 0}, ValueError, "above 0"),
     ],

@@ -62,7 +62,8 @@ def test_more_garbow_hillstrom_beside_scipy(method):
             peer = scipy_run(function, start, "L-BFGS-B", ftol=0)
         else:
             peer = scipy_run(function, start, "BFGS")
-        ours, _ = hosted.minimize(function, start, method(), max_iterations=2000)
+        optimizer = method(tolerance=1e-8)
+        ours, _ = hosted.minimize(function, start, optimizer, max_iterations=2000)
         solved.append(
             [
                 any(abs(loss - best) <= 1e-4 * best + 1e-8 for best in problem.minima)

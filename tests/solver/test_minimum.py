@@ -2,7 +2,6 @@
 
 import functools
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -15,7 +14,6 @@ T = np.linspace(0, 1, 30)
 NOISE = 0.01 * np.cos(90 * T)
 LINE, DECAY = 3 * T + NOISE, 3 * np.exp(-2.5 * T) + NOISE
 ONES, ZEROS = np.ones(3), np.zeros(3)
-INF = np.inf
 
 
 def best_line(*columns, y=LINE):

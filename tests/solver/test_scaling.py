@@ -43,11 +43,10 @@ def run(problem, optimizer, dtype, seed):
         restart = scipy.optimize.minimize(plain, x / units, jac=True, options=options)
     relative, absolute = CLEAR[dtype]
     improved = result.loss - restart.fun > relative * abs(result.loss) + absolute
-    tolerance_met = np.abs(rescaled(x)[1]).max() <= 1.001e-8
     solved = any(
         result.loss - best <= 1e-4 * abs(best) + 1e-8 for best in problem.minima
     )
-    false_claim = result.success and improved and not tolerance_met
+    false_claim = result.success and improved
     return Run(problem.name, result, solved, restart.fun, false_claim)
 
 

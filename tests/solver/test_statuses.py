@@ -211,35 +211,25 @@ def test_the_result_follows_what_the_last_callback_changed(optimizer, changed):
 
 
 @pytest.mark.slow
-def test_a_tiny_loss_gets_a_warning_and_a_true_minimum_none():
+def test_a_tiny_loss_is_minimised_unless_a_tolerance_is_met():
     x = tf.Variable([0.0], dtype="float64")
 
-    def loss(scale, floor):
-        return scale * tf.reduce_sum((x - 3) ** 2) + floor
+    def run(**settings):
+        optimizer = toe.LBFGS(**settings)
+        return toe.minimize(lambda: 1e-12 * (x[0] - 3) ** 2, x, optimizer)
 
-    def run(*args, **settings):
-        args = tuple(tf.constant(arg, tf.float64) for arg in args)
-        return toe.minimize(
-            loss, x, toe.LBFGS(**settings), args=args, jit_compile=False
-        )
-
-    with pytest.warns(toe.UsageWarning, match="tolerance=0"):
-        assert run(1e-12, 0).iterations == 0
-    assert run(1e-12, 0, tolerance=1e-7).iterations == 0
-    assert run(1e-12, 0, tolerance=0).success
+    assert run(tolerance=1e-8).iterations == 0
+    assert run().success
     np.testing.assert_allclose(x, 3)
-    x.assign([3 + 1e-9])
-    for floor in (0, 1e-3):
-        assert run(1, floor).iterations == 0
 
 
 @pytest.mark.slow
-def test_a_tiny_loss_gets_a_warning_in_model_fit():
+def test_a_tiny_loss_is_minimised_in_model_fit():
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
     model.compile(toe.LBFGS(), "mse")
     farads = np.linspace(1e-9, 5e-9, 8)[:, None]
-    with pytest.warns(toe.UsageWarning, match="tolerance=0"):
-        model.fit(farads, 7 * farads, epochs=3, verbose=0)
+    model.fit(farads, 7 * farads, epochs=12, verbose=0)
+    np.testing.assert_allclose(flat_weights(model), 7, rtol=1e-5)
 
 
 @pytest.mark.slow

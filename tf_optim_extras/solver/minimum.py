@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks
-from tf_optim_extras.problem.bounds import Box, free_gradient, has_other_constraint
+from tf_optim_extras.problem.bounds import Box, has_other_constraint
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.solver import constraints, newton, plateaus, valleys
 from tf_optim_extras.solver.newton import Descent, Surface
@@ -28,6 +28,7 @@ from tf_optim_extras.tensors import Evaluation, epsilon, number, rounding_error
 _WORTHWHILE = 1e-2
 # How generous a method is to its own point, in what it calls noise.
 _SLACK = 16.0
+_UNDERFLOW = 1e-280, 1e-36  # In float64 and in float32.
 
 
 class Finding(NamedTuple):
@@ -89,10 +90,18 @@ def search(
         return Finding(None, new)
     else:
         return Finding(unfinished(precision), new)
-    if (coarse := _too_coarse(surface, found.at)) is not None:
-        return Finding(Ending.of(Status.TOO_COARSE, name=name_of(coarse)), new)
-    if _is_exact(surface, found):
-        return Finding(ending, new)
+    if 0 < found.noise >= abs(found.at.value) / 1e3:
+        # Little but rounding is left. That is an exact fit only if the loss can be more.
+        contrast = _contrast(surface, found.at)
+        # After one, a term that has died out was not needed. Underflow is no fit.
+        if contrast * precision > found.noise > _UNDERFLOW[precision > 1e-10]:
+            return Finding(ending, new)
+        if (
+            found.noise > max(abs(found.at.value) / 10, contrast / 100)
+            and found.at.value
+        ):
+            coarse = np.argmax(np.abs(found.at.point * found.at.gradient))
+            return Finding(Ending.of(Status.TOO_COARSE, name=name_of(int(coarse))), new)
     flat = plateaus.search(surface, found)
     if flat is not None and flat.unknown is not None:
         return Finding(Ending.of(Status.PLATEAU, name=name_of(flat.unknown)), new)
@@ -137,28 +146,11 @@ def worded(solver: Solver, status: Status, loss: float, norm: float) -> Ending:
     return Ending.of(status, loss=loss, norm=norm, limit=limit, who=who)
 
 
-def _too_coarse(surface: Surface, at: Evaluation) -> int | None:
-    """Return an unknown whose last digits are too large a step for its own slope."""
-    rounding = surface.rounding(at)
-    if not rounding > 4 * abs(at.value) > 0:
-        return None
-    gradient = free_gradient(surface.box, at)
-    uphill = 16 * surface.epsilon * np.abs(at.point) * np.sign(gradient)
-    if surface.at(at.point + uphill).value - at.value > rounding / 4:
-        return None
-    return int(np.argmax(uphill * gradient))
-
-
-def _is_exact(surface: Surface, found: Descent) -> bool:
-    """Whether nothing but rounding is left of a loss that is otherwise far larger.
-
-    What is flat then was not needed. A loss that has underflowed has no rounding.
-    """
-    at, noise = found.at, found.noise
-    underflow = 1e-36 if surface.epsilon > 1e-10 else 1e-280
-    if noise < underflow or abs(at.value) > 1e3 * noise:
-        return False
-    return surface.epsilon * surface.at(at.point / 2).value > noise
+def _contrast(surface: Surface, at: Evaluation) -> float:
+    """Return how much the loss changes when the unknowns shrink by various factors."""
+    factors = np.random.default_rng(0).uniform(0.4, 0.9, len(at.point))
+    change = abs(surface.at(factors * at.point).value - at.value)
+    return change if math.isfinite(change) else math.inf
 
 
 def _verdict(found: Descent, precision: float) -> Ending:

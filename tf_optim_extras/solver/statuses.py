@@ -146,8 +146,9 @@ _WORDS: dict[Status, tuple[StatusName, str]] = dict.fromkeys(UNFINISHED, _GO_ON)
     ),
     Status.TOO_COARSE: (
         "stalled",
-        "{name} is so large that its last digit changes the loss at random, as that of "
-        "a huge frequency does. Start nearer to the solution, or set `bounds`.",
+        "Rounding hides whether this is a minimum: the last digit of {name} changes "
+        "the loss too much, as that of a huge frequency does. Start nearer to the "
+        "solution, or set `bounds`.",
     ),
     Status.UNTESTED: (
         "stalled",

@@ -47,6 +47,7 @@ class _Way(NamedTuple):
 
     wall: _Point | None = None  # The first point, if that is clearly higher.
     slope: _Point | None = None  # A point to which it has risen gently.
+    sinks: bool = False  # Whether it falls at once, but into ever more noise.
 
 
 def search(surface: Surface, found: Descent) -> Flat | None:
@@ -90,7 +91,7 @@ def _valleys(surface: Surface, found: Descent) -> Iterator[_Valley]:
         for (a, b), sign in product(combinations(leaders, 2), (1, -1)):
             pair = np.zeros(len(firm))
             pair[[a, b]] = 1 / shares[a], sign / shares[b]
-            if np.linalg.norm(flat @ pair) > (1 - 1e-6) * np.linalg.norm(pair):
+            if np.linalg.norm(flat @ pair) > 0.99 * np.linalg.norm(pair):
                 yield valley(a, pair)
     for leader in leaders[: 1 if len(flat) == 1 else None]:
         yield valley(leader, flat[:, leader] @ flat)
@@ -131,7 +132,13 @@ class _Floor:
             slope = None if self._is_walled_in(out.wall.at, back.wall.at) else back.wall
         if self._has_fallen:
             return Flat(lower=self._lowest.at)
-        return slope and Flat(unknown=self._leader)
+        # The dtype's range can end a run-off before rounding does.
+        sizes = np.abs(
+            np.log10(np.abs(self._at.point[np.abs(self._valley.powers) > 0.25]))
+        )
+        is_extreme = sizes.max() > (30 if self._surface.epsilon > 1e-10 else 250)
+        is_adrift = slope or out.sinks or back.sinks or is_extreme
+        return Flat(unknown=self._leader) if is_adrift else None
 
     def _follow(self, sign: int) -> _Way:
         """Gallop while the floor is level, and bisect to where it no longer is."""
@@ -160,7 +167,7 @@ class _Floor:
                 if rise < max(4 * _CLEAR * noise, 1e-3 * abs(at.value)):
                     return _Way(wall, found)
             elif found.noise > _CLEAR * self._start.noise:
-                break
+                return _Way(sinks=stride == 1 and rise < -_CLEAR * last.noise)
             else:
                 last, guide, near = found, found.at.point, stride
         return _Way(wall)
@@ -233,7 +240,8 @@ class _Floor:
         is_level = level and abs(best.value - level.at.value) <= level.noise
         if level and is_level and level.noise < abs(level.at.value) / 10:
             return _Point(best, level.noise)
-        return _on_the_floor(newton.descend(pinned, best), pinned.epsilon)
+        found = _on_the_floor(newton.descend(pinned, best), pinned.epsilon)
+        return found if math.isfinite(found.noise) else None
 
 
 def _on_the_floor(found: Descent, epsilon: float) -> _Point:
