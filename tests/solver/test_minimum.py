@@ -2,6 +2,7 @@
 
 import functools
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -134,3 +135,60 @@ def test_minima_converge_and_what_is_none_stalls(method, dtype):
         if result.status != "stalled" or f"'p'[{unknown}]" not in result.message:
             wrong[name] = result
     assert not wrong, "\n".join(f"{name}: {result}" for name, result in wrong.items())
+
+
+@pytest.mark.parametrize("method", [toe.LBFGS, toe.IRpropMinus])
+def test_a_parabola_in_years_in_float32(method):
+    years = np.arange(1990, 2021, dtype="float32")
+    z, p = (years - 2005) / 15, tf.Variable([0.0, 0.0, 0.0])
+
+    def loss():
+        return tf.reduce_mean((p[0] + p[1] * years + p[2] * years**2 - z - z * z) ** 2)
+
+    result = toe.minimize(loss, p, method(), jit_compile=False)
+    assert not result.success or result.loss < 1e-3  # A straight line's is 0.1.
+
+
+def test_a_decay_that_runs_off_comes_back_from_beyond_infinity():
+    x = np.array([0.05, 0.1, 0.2, 0.5, 0.7, 1, 2])
+    p, y = tf.Variable([-1e6, -7e3, 1e6], dtype="float64"), 340 * np.exp(-x / 0.9) + 35
+    result = toe.least_squares(lambda: p[0] * tf.exp(-x / p[1]) + p[2] - y, p)
+    assert result.success
+    np.testing.assert_allclose(p, [340, 0.9, 35], rtol=1e-9)
+
+
+@pytest.mark.parametrize("method", [toe.LBFGS, toe.LevenbergMarquardt])
+def test_a_run_off_is_named(method):
+    p = tf.Variable([1.0, 1.0], dtype="float64", name="p")
+    # Only infinite unknowns give a straight line, on either side of infinity.
+    y = 3 * T + 0.01 * (T**3 - 0.6 * T)
+    result = toe.least_squares(
+        lambda: p[0] * tf.tanh(T / p[1]) - y, p, method(), jit_compile=False
+    )
+    assert result.status == "stalled"
+    assert "'p'[" in result.message
+
+
+def test_a_call_without_a_budget_moves_nothing_off_a_saddle():
+    p = tf.Variable([0.0, 0.0], dtype="float64")
+    result = toe.minimize(lambda: (p[0] * p[1] - 1) ** 2, p, max_iterations=0)
+    assert (result.status, result.iterations) == ("max_iterations", 0)
+    np.testing.assert_array_equal(p, 0)
+
+
+def test_the_optimizers_own_result_is_the_tested_one():
+    p, optimizer = tf.Variable(1.0, dtype="float64"), toe.LBFGS()
+    result = toe.minimize(lambda: 1 + tf.exp(-p), p, optimizer, jit_compile=False)
+    assert result.status == optimizer.result.status == "stalled"
+
+
+def test_a_network_of_zeros_is_no_success_in_model_fit():
+    layers = [
+        keras.layers.Dense(size, "tanh", False, kernel_initializer="zeros")
+        for size in (3, 1)
+    ]
+    model = keras.Sequential([keras.Input((1,)), *layers])
+    model.compile(toe.LBFGS(), "mse")
+    model.fit(T, T / 2, epochs=3, verbose=0)
+    assert model.optimizer.result.status == "stalled"
+    assert toe.fit_full_batch(model, T, T / 2, max_iterations=50).loss < 1e-3

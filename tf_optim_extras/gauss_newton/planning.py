@@ -208,7 +208,7 @@ def _first_sound(
         except Exception as error:  # The loss has run, so the mode is to blame.
             cause = error
             continue
-        if all(_agrees(*result, precision) for result in results):
+        if all(_agrees(result, precision) for result in results):
             return mode
     raise ValueError(
         "No Jacobian agrees with the gradient. The outputs are random, or come from a "
@@ -217,7 +217,8 @@ def _first_sound(
     ) from cause
 
 
-def _agrees(found: Vector, wanted: Vector, size: Vector, precision: float) -> bool:
+def _agrees(verification: list[Vector], precision: float) -> bool:
+    found, wanted, size = verification
     finite = np.isfinite(wanted)
     if not finite.all():  # Its NaN can spread to other columns of a sound Jacobian.
         finite &= np.isfinite(found)

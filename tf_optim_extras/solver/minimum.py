@@ -90,25 +90,34 @@ def search(
         return Finding(None, new)
     else:
         return Finding(unfinished(precision), new)
-    if 0 < found.noise >= abs(found.at.value) / 1e3:
-        # Little but rounding is left. That is an exact fit only if the loss can be more.
-        contrast = _contrast(surface, found.at)
+    return _unless_flat(surface, found, Finding(ending, new), name_of)
+
+
+def _unless_flat(
+    surface: Surface, found: Descent, finding: Finding, name_of: Callable[[int], str]
+) -> Finding:
+    """Return `finding`, unless the loss is flat at its point for a bad reason."""
+
+    def blaming(status: Status, unknown: int) -> Finding:
+        return finding._replace(ending=Ending.of(status, name=name_of(unknown)))
+
+    at, noise, precision = found.at, found.noise, surface.epsilon
+    if noise > abs(at.value) / 1e3:
+        # Little but rounding is left. That is an exact fit only if it can be far more.
+        least, most = _contrasts(surface, at)
         # After one, a term that has died out was not needed. Underflow is no fit.
-        if contrast * precision > found.noise > _UNDERFLOW[precision > 1e-10]:
-            return Finding(ending, new)
-        if (
-            found.noise > max(abs(found.at.value) / 10, contrast / 100)
-            and found.at.value
-        ):
-            coarse = np.argmax(np.abs(found.at.point * found.at.gradient))
-            return Finding(Ending.of(Status.TOO_COARSE, name=name_of(int(coarse))), new)
-    flat = plateaus.search(surface, found)
-    if flat is not None and flat.unknown is not None:
-        return Finding(Ending.of(Status.PLATEAU, name=name_of(flat.unknown)), new)
-    flat = flat or valleys.search(surface, found)
-    if flat is not None and flat.unknown is not None:
-        return Finding(Ending.of(Status.RUN_OFF, name=name_of(flat.unknown)), new)
-    return Finding(ending, new) if flat is None else Finding(None, flat.lower)
+        if least * precision > noise > _UNDERFLOW[precision > 1e-10]:
+            return finding
+        if at.value and noise > max(abs(at.value) / 10, most / 100):
+            coarsest = np.argmax(np.abs(at.point * at.gradient))
+            return blaming(Status.TOO_COARSE, int(coarsest))
+    for test, status in ((plateaus, Status.PLATEAU), (valleys, Status.RUN_OFF)):
+        if (flat := test.search(surface, found)) is not None:
+            is_lower = flat.unknown is None
+            return (
+                Finding(None, flat.lower) if is_lower else blaming(status, flat.unknown)
+            )
+    return finding
 
 
 def judge(at: Evaluation, evidence: Evidence, precision: float) -> Ending:
@@ -146,11 +155,13 @@ def worded(solver: Solver, status: Status, loss: float, norm: float) -> Ending:
     return Ending.of(status, loss=loss, norm=norm, limit=limit, who=who)
 
 
-def _contrast(surface: Surface, at: Evaluation) -> float:
-    """Return how much the loss changes when the unknowns shrink by various factors."""
-    factors = np.random.default_rng(0).uniform(0.4, 0.9, len(at.point))
-    change = abs(surface.at(factors * at.point).value - at.value)
-    return change if math.isfinite(change) else math.inf
+def _contrasts(surface: Surface, at: Evaluation) -> list[float]:
+    """Return how the loss changes as the unknowns shrink alike or not, least first."""
+    factors = 0.5, np.random.default_rng(0).uniform(0.4, 0.9, len(at.point))
+    changes = [
+        abs(surface.at(factor * at.point).value - at.value) for factor in factors
+    ]
+    return sorted(change if math.isfinite(change) else math.inf for change in changes)
 
 
 def _verdict(found: Descent, precision: float) -> Ending:

@@ -1,6 +1,6 @@
 """Valleys whose floor is too flat for the Hessian to resolve.
 
-The floor is followed: one unknown, the leader, is multiplied or divided again and again,
+The floor is followed: one unknown, the leader, is scaled up or down again and again,
 and the others are fitted anew each time. Where the unknowns are only redundant, as in
 a·b·x, the floor stays level for ever or until it ends abruptly, and each point of it is
 a minimum. Where it falls, the run can go on. Where it stays level one way and rises
@@ -219,7 +219,7 @@ class _Floor:
     ) -> _Point | None:
         """Fit the others, from the line or the power law through `guide`.
 
-        A guess that is as high as `level` needs no fit, unless the loss is mostly noise.
+        A guess as high as `level` needs no fit, unless the loss is mostly noise.
         """
         first, leader = self._at.point, self._leader
         line = first + (guide - first) * (
