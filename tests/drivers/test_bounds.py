@@ -1,5 +1,6 @@
 """Minimising within bounds, against the optimality conditions and SciPy."""
 
+import functools
 import pickle
 
 import keras
@@ -27,7 +28,9 @@ def inside_only(function, low, high):
 
 @slow
 @pytest.mark.parametrize(
-    "make", [lambda: toe.LBFGS(history_size=10), toe.SSBroyden], ids=["LBFGS", "dense"]
+    "make",
+    [functools.partial(toe.LBFGS, history_size=10), toe.SSBroyden],
+    ids=["LBFGS", "dense"],
 )
 def test_beside_l_bfgs_b(make):
     ratios = []
@@ -42,7 +45,11 @@ def test_beside_l_bfgs_b(make):
         )
         function = inside_only(function, low, high)
         ours, x = hosted.minimize(
-            function, start, make(), limits=(low, high), max_iterations=3000
+            function,
+            start,
+            make(tolerance=1e-8),
+            limits=(low, high),
+            max_iterations=3000,
         )
         assert ours.success, name
         assert ours.loss <= peer.fun + 1e-9 * abs(peer.fun) + 1e-12, name
@@ -111,7 +118,9 @@ def test_many_bounds_change_in_one_iteration():
     def loss():
         return tf.reduce_sum((x - aim) ** 2) + tf.reduce_sum((x[1:] - x[:-1]) ** 2)
 
-    result = toe.minimize(loss, x, toe.LBFGS(history_size=5), bounds=[(x, 0, 0.5)])
+    result = toe.minimize(
+        loss, x, toe.LBFGS(history_size=5, tolerance=1e-8), bounds=[(x, 0, 0.5)]
+    )
     assert result.success
     assert result.iterations < 40
     assert min(np.sum(x == 0), np.sum(x == 0.5)) > 10_000
@@ -160,7 +169,7 @@ def assert_is_nnls(model):
     ],
 )
 def test_constraints_are_bounds_in_model_fit(method, mode, constraint):
-    model, data = linear(method(), constraint, mode), regression()
+    model, data = linear(method(tolerance=1e-8), constraint, mode), regression()
     model.fit(tf.data.Dataset.from_tensors(data).repeat(30), verbose=0, shuffle=False)
     assert model.optimizer.result.success
     assert_is_nnls(model)

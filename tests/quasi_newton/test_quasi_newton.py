@@ -104,7 +104,7 @@ def least_squares(x, y):
 
 @pytest.mark.slow
 def test_each_fit_starts_from_the_truth_and_convergence_is_final():
-    model = compiled(toe.LBFGS(), model=linear())
+    model = compiled(toe.LBFGS(tolerance=1e-8), model=linear())
     fit(model, 4)
     other = small_data(seed=1)
     done = fit(model, 30, other)

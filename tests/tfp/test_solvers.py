@@ -172,8 +172,8 @@ def test_no_minimum_is_no_success(compiled, name):
     assert losses == sorted(losses, reverse=True)
 
 
-@pytest.mark.parametrize(("name", "start"), [("barrier", [-1, 1]), ("edge", [1, 2])])
-def test_non_finite_loss_or_gradient_at_the_start(compiled, name, start):
+@pytest.mark.parametrize(("name", "start"), [("barrier", [-1, 1]), ("edge", [0, 2])])
+def test_a_loss_that_is_not_finite_at_the_start(compiled, name, start):
     solver = compiled()
     assert solve(solver, name, np.array(start, float)).tolist() == start
     assert (solver.result.status, solver.result.iterations) == ("non_finite", 0)

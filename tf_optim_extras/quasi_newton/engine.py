@@ -45,6 +45,9 @@ from tf_optim_extras.tensors import (
     without,
 )
 
+# The share of the loss's rounding error from which a step's decrease is worth having.
+_NEGLIGIBLE = 1e-5
+
 
 def trial_point(state: EngineState, box: Box | None) -> tf.Tensor:
     """Return the point that the search wants evaluated."""
@@ -179,7 +182,7 @@ def conclude(
     chosen = descent._replace(
         direction=scaling.scale * direction, length=length, steepest=steepest
     )
-    chosen = _next_descent(hessian, state, new, chosen, slope, fresh, moved)
+    chosen = _next_descent(hessian, settings, state, new, chosen, slope, fresh, moved)
     # If nothing has changed, a continued run must go on as an unbroken one would.
     unchanged = fresh & (found.value == state.value) & (descent.length > 0)
     unchanged &= (pair.yy == 0) & (new.gradient_norm == state.gradient_norm)
@@ -228,6 +231,7 @@ def _pair(
 
 def _next_descent(
     hessian: Curvature,
+    settings: Settings,
     old: EngineState,
     new: EngineState,
     chosen: Descent,
@@ -250,6 +254,10 @@ def _next_descent(
     lower = fresh | rescaled | (new.value < descent.lowest_value - rounding)
     progress = lower | (new.scaled_norm < descent.lowest_norm)
     idle = tf.where(progress, count(0), descent.idle + 1)
+    # Without a tolerance, steps far below rounding would go on until the gradient is.
+    negligible = -ended.slope * ended.step < _NEGLIGIBLE * rounding
+    negligible &= moved & ~lower & (settings.tolerance == 0)
+    idle = tf.where(negligible, count(PATIENCE), idle)
     search = line_search.start(new.value, slope, step, rounding, idle >= PATIENCE)
     exhausted = failed & descent.steepest
     size = tf.maximum(tf.abs(old.value), tf.abs(new.value))

@@ -20,6 +20,7 @@ from tf_optim_extras.problem.bounds import Box, has_other_constraint
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.solver import constraints, newton, plateaus, valleys
 from tf_optim_extras.solver.newton import Descent, Surface
+from tf_optim_extras.solver.plateaus import Adrift
 from tf_optim_extras.solver.protocol import Evidence, Solver, State
 from tf_optim_extras.solver.statuses import Ending, Status
 from tf_optim_extras.tensors import Evaluation, epsilon, number, rounding_error
@@ -108,15 +109,15 @@ def _unless_flat(
         # After one, a term that has died out was not needed. Underflow is no fit.
         if least * precision > noise > _UNDERFLOW[precision > 1e-10]:
             return finding
-        if at.value and noise > max(abs(at.value) / 10, most / 100):
+        is_claimed = finding.ending and finding.ending.status == Status.MINIMUM
+        if is_claimed and at.value and noise > max(abs(at.value) / 10, most / 100):
             coarsest = np.argmax(np.abs(at.point * at.gradient))
             return blaming(Status.TOO_COARSE, int(coarsest))
-    for test, status in ((plateaus, Status.PLATEAU), (valleys, Status.RUN_OFF)):
-        if (flat := test.search(surface, found)) is not None:
-            is_lower = flat.unknown is None
-            return (
-                Finding(None, flat.lower) if is_lower else blaming(status, flat.unknown)
-            )
+    flat = plateaus.search(surface, found) or valleys.search(surface, found)
+    if isinstance(flat, Adrift):
+        return blaming(*flat)
+    if flat is not None:
+        return Finding(None, flat)
     return finding
 
 

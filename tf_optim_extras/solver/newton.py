@@ -22,8 +22,10 @@ from tf_optim_extras.problem.programs import Program
 from tf_optim_extras.solver import rescaling
 from tf_optim_extras.tensors import Evaluation, rounding_error, scalar
 
-#: The most directions in which the Hessian is measured.
+#: The most unknowns whose Hessian is measured whole.
 DIMENSIONS = 50
+# For more, the size of the Krylov space, and the random probes for the rows' norms.
+_KRYLOV, _PROBES = 24, 3
 # The evaluations after which a search gives up, and the most trials along one step.
 _BUDGET, _TRIALS = 500, 30
 # The most steps in a row that only add digits.
@@ -57,7 +59,7 @@ class Hessian(NamedTuple):
     scale: np.ndarray  # S, or 0 for an unknown that a bound holds.
     values: np.ndarray  # The eigenvalues, in rising order.
     directions: np.ndarray  # Their vectors, as rows.
-    row_norms: np.ndarray  # At least these.
+    row_norms: np.ndarray  # An estimate, if it is not known whole.
     resolution: float  # A smaller share of the largest eigenvalue is the error.
     asymmetry: float  # Another measure of the eigenvalues' error.
     jitter: float  # The largest change of the loss that the slopes did not explain.
@@ -116,7 +118,8 @@ class _Newton:
             # A method that knows the scales has given the unknowns their last digits.
             if given is None or at is not start or promised > noise:
                 lower = self._along(at, step, scale, noise)
-            lower = lower or self._off_a_saddle(at, hessian, noise)
+            if lower is None and promised <= max(noise, abs(at.value) / 1e3):
+                lower = self._off_a_saddle(at, hessian, noise)
             promised = max(promised, predicted)
             is_idle = lower and max(promised, at.value - lower.value) <= noise
             idle = idle + 1 if is_idle else 0
@@ -131,7 +134,7 @@ class _Newton:
 
     def _vanished(self, at: Evaluation, scale: np.ndarray) -> Evaluation | None:
         """Try unknowns at exactly 0, which rounding would never end the approach to."""
-        if not at.value > 0:
+        if not (at.value > 0 and at.point @ free_gradient(self._box, at) >= 0):
             return None
         small = np.abs(at.point) < _NEAR_ZERO * scale
         for chosen in [True] if small.all() or not small.any() else [small, True]:
@@ -159,28 +162,36 @@ class _Newton:
         length = min((self._epsilon * reach) ** (1 / 3), 1)
         low, high = self._box
         scale = np.minimum(scale, (high - low) / (2 * length))
+        jitters = [0.0]
+
+        def times(vector: np.ndarray) -> np.ndarray:
+            change, excess = self._change(at.point, length * scale * vector)
+            # A change in the leading half of the digits is surely not rounding.
+            if excess < math.sqrt(self._epsilon) * abs(at.value):
+                jitters.append(excess)
+            return np.where(free, scale * change / length, 0.0)
+
         basis = images = np.zeros((0, len(scale)))
-        vector, jitter = scale * free_gradient(self._box, at), 0.0
-        for axis in np.flatnonzero(free)[:DIMENSIONS]:
-            if free.sum() <= DIMENSIONS:
+        vector = scale * free_gradient(self._box, at)
+        is_whole = free.sum() <= DIMENSIONS
+        for axis in np.flatnonzero(free)[: DIMENSIONS if is_whole else _KRYLOV]:
+            if is_whole:
                 vector = 1.0 * (np.arange(len(free)) == axis)
             # A gradient says nothing of the directions that a symmetry hides from it.
             elif not (vector := _outside(basis, vector)).any():
                 vector = _outside(basis, free * random.normal(size=len(free)))
-            change, excess = self._change(at.point, length * scale * vector)
-            image = np.where(free, scale * change / length, 0.0)
-            if not np.isfinite(image).all():  # The domain ends here.
+            if not np.isfinite(image := times(vector)).all():  # The domain ends here.
                 vector = np.zeros_like(vector)
                 continue
-            # A change in the leading half of the digits is surely not rounding.
-            if excess < math.sqrt(self._epsilon) * abs(at.value):
-                jitter = max(jitter, excess)
             basis, images = np.vstack([basis, vector]), np.vstack([images, image])
             vector = image
         projected = basis @ images.T
         values, vectors = np.linalg.eigh(projected / 2 + projected.T / 2)
-        norms = np.hypot.reduce(images, 0, initial=0.0)
-        errors = length**2, np.abs(projected - projected.T).max(initial=0), jitter
+        if not is_whole:
+            signs = random.choice([-1.0, 1.0], (_PROBES, len(free))) * free
+            images = np.array(list(map(times, signs))) / math.sqrt(_PROBES)
+        norms = np.hypot.reduce(np.nan_to_num(images), 0, initial=0.0)
+        errors = length**2, np.abs(projected - projected.T).max(initial=0), max(jitters)
         return Hessian(scale, values, vectors.T @ basis, norms, *errors)
 
     def _newton_step(

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_optim_extras.solver.newton import Descent, Surface
+from tf_optim_extras.solver.statuses import Status
 from tf_optim_extras.tensors import Evaluation
 
 # Moves are in the logarithm of an unknown's size. They pass through 0 at this share of
@@ -29,11 +30,11 @@ _MOST_POWER = 8.5, 4.5
 _BUDGET = 600
 
 
-class Flat(NamedTuple):
-    """Why a flat point is no minimum: a lower one, or the unknown that is adrift."""
+class Adrift(NamedTuple):
+    """Why a point is no minimum although none is lower, and the unknown to blame."""
 
-    lower: Evaluation | None = None
-    unknown: int | None = None
+    status: Status
+    unknown: int
 
 
 class _Rise(NamedTuple):
@@ -56,8 +57,8 @@ def soft_unknowns(surface: Surface, found: Descent) -> np.ndarray:
     return (hessian.row_norms <= least) & ~pressed & (low < high)
 
 
-def search(surface: Surface, found: Descent) -> Flat | None:
-    """Move each soft unknown. Return None if nothing speaks against a minimum."""
+def search(surface: Surface, found: Descent) -> Evaluation | Adrift | None:
+    """Return a lower point, or what else speaks against a minimum, if anything does."""
     with np.errstate(all="ignore"):
         return _Scans(surface, found).run(soft_unknowns(surface, found))
 
@@ -71,22 +72,23 @@ class _Scans:
         self._noise = 4 * found.noise if found.at.value else max(found.noise, tiny)
         self._lowest, self._has_changed = found.at, False
 
-    def run(self, soft: np.ndarray) -> Flat | None:
+    def run(self, soft: np.ndarray) -> Evaluation | Adrift | None:
         adrift = None
         for unknown in self._candidates(soft):
             alone = np.arange(len(soft)) == unknown
-            rises = [self._scan(sign * alone) for sign in (1.0, -1.0)]
-            tails = [rise for rise in rises if rise and self._is_a_tail(rise, unknown)]
-            if self._has_fallen:
-                self._comb(unknown, self._lowest)
-            elif tails:
-                adrift = unknown if adrift is None else adrift
-                self._comb(unknown, tails[0].at)
+            for rise in [self._scan(sign * alone) for sign in (1.0, -1.0)]:
+                if self._has_fallen:
+                    self._comb(unknown, self._lowest)
+                    break
+                if rise and (status := self._fault(rise, unknown)):
+                    adrift = adrift or Adrift(status, unknown)
+                    self._comb(unknown, rise.at)
         if self._has_fallen:
-            return Flat(lower=self._lowest)
+            return self._lowest
         if soft.all() and not self._has_changed and self._at.value:
-            adrift = 0  # The loss may well change somewhere between the strides.
-        return None if adrift is None else Flat(unknown=adrift)
+            # The loss may well change somewhere between the strides.
+            return Adrift(Status.PLATEAU, 0)
+        return adrift
 
     @property
     def _has_fallen(self) -> bool:
@@ -190,16 +192,17 @@ class _Scans:
             best = self._lowest if gains[1] > 2 * gains[0] else best
         self._lowest = best
 
-    def _is_a_tail(self, rise: _Rise, unknown: int) -> bool:
+    def _fault(self, rise: _Rise, unknown: int) -> Status | None:
         """Step back from a rise by more than a power would need to reach its foot."""
         at, edge, (low, high) = self._at, rise.at, self._surface.box
         towards = edge.point[unknown] - at.point[unknown]
         if rise.is_jump and at.gradient[unknown] * np.sign(towards) < 0:
-            return bool(at.value)  # The loss falls to a jump, or to its domain's end.
+            return Status.AT_A_JUMP if at.value else None
         power = _MOST_POWER[self._surface.epsilon > 1e-10]
         slope, point = edge.gradient[unknown], edge.point.copy()
         point[unknown] -= power * self._rise(edge) / slope
         if not low[unknown] < point[unknown] < high[unknown]:
-            return False
+            return None
         back = self._try(point)
-        return back.value < edge.value and back.gradient[unknown] * np.sign(slope) > 0
+        slopes_on = back.gradient[unknown] * np.sign(slope) > 0
+        return Status.PLATEAU if slopes_on and back.value < edge.value else None

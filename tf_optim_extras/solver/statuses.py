@@ -41,7 +41,8 @@ class Status(enum.IntEnum):
     PLATEAU = 19
     RUN_OFF = 20
     TOO_COARSE = 25
-    UNTESTED = 26
+    AT_A_JUMP = 26
+    UNTESTED = 27
     # What only a driver can know.
     AT_THE_TARGET = 21
     CHANGED = 22
@@ -143,6 +144,11 @@ _WORDS: dict[Status, tuple[StatusName, str]] = dict.fromkeys(UNFINISHED, _GO_ON)
         "The run is in a valley whose end rounding hides: {name} can be doubled or "
         "halved, and other unknowns make up for it. They are probably running off to "
         "infinity. Start nearer to the solution, set `bounds`, or use fewer unknowns.",
+    ),
+    Status.AT_A_JUMP: (
+        "stalled",
+        "The loss falls with {name} right up to a jump, a pole or the edge of its "
+        "domain. Give an edge as `bounds`, and check that the loss is not unbounded.",
     ),
     Status.TOO_COARSE: (
         "stalled",

@@ -18,7 +18,8 @@ import numpy as np
 from tf_optim_extras.problem.bounds import Box
 from tf_optim_extras.solver import newton
 from tf_optim_extras.solver.newton import Descent, Surface
-from tf_optim_extras.solver.plateaus import Flat, soft_unknowns
+from tf_optim_extras.solver.plateaus import Adrift, soft_unknowns
+from tf_optim_extras.solver.statuses import Status
 from tf_optim_extras.tensors import Evaluation
 
 # The most strides of a leader, each by a factor of e, and the most leaders.
@@ -50,13 +51,13 @@ class _Way(NamedTuple):
     sinks: bool = False  # Whether it falls at once, but into ever more noise.
 
 
-def search(surface: Surface, found: Descent) -> Flat | None:
-    """Follow the flattest valleys. Return None if nothing speaks against a minimum."""
+def search(surface: Surface, found: Descent) -> Evaluation | Adrift | None:
+    """Return a lower point, or what else speaks against a minimum, if anything does."""
     adrift = None
     with np.errstate(all="ignore"):
         for valley in _valleys(surface, found):
             flat = _Floor(surface, found, valley).explore()
-            if flat is not None and flat.lower is not None:
+            if isinstance(flat, Evaluation):
                 return flat
             adrift = adrift or flat
     return adrift
@@ -116,7 +117,7 @@ class _Floor:
     def _has_fallen(self) -> bool:
         return self._lowest is not self._start
 
-    def explore(self) -> Flat | None:
+    def explore(self) -> Evaluation | Adrift | None:
         out = self._follow(1)
         self._left = _BUDGET
         back = self._follow(-1)
@@ -131,14 +132,14 @@ class _Floor:
         if out.wall and back.wall and not self._has_fallen:
             slope = None if self._is_walled_in(out.wall.at, back.wall.at) else back.wall
         if self._has_fallen:
-            return Flat(lower=self._lowest.at)
+            return self._lowest.at
         # The dtype's range can end a run-off before rounding does.
         sizes = np.abs(
             np.log10(np.abs(self._at.point[np.abs(self._valley.powers) > 0.25]))
         )
         is_extreme = sizes.max() > (30 if self._surface.epsilon > 1e-10 else 250)
         is_adrift = slope or out.sinks or back.sinks or is_extreme
-        return Flat(unknown=self._leader) if is_adrift else None
+        return Adrift(Status.RUN_OFF, self._leader) if is_adrift else None
 
     def _follow(self, sign: int) -> _Way:
         """Gallop while the floor is level, and bisect to where it no longer is."""
