@@ -13,11 +13,16 @@ import tensorflow as tf
 from tf_optim_extras import _checks
 from tf_optim_extras._types import Nest, Optimizer, Switch
 from tf_optim_extras.problem.bounds import clipped
-from tf_optim_extras.problem.differences import MOST_UNKNOWNS
 from tf_optim_extras.result import Result
 from tf_optim_extras.solver import gradient_step, minimum
 from tf_optim_extras.solver.protocol import Method, Run, Solver, State, Store, Task
-from tf_optim_extras.solver.statuses import DOUBTFUL, UNFINISHED, Ending, Status
+from tf_optim_extras.solver.statuses import (
+    DOUBTFUL,
+    UNFINISHED,
+    Ending,
+    Status,
+    no_gradient,
+)
 from tf_optim_extras.tensors import (
     Evaluation,
     count,
@@ -231,7 +236,8 @@ class _Driver:
     def _advance(self, budget: int) -> None:
         """Run a chunk, and test the point if the solver can do no more there."""
         has_row = self._run_chunk(budget).iterations > 0
-        if self.last.status == Status.NON_FINITE and math.isfinite(self.last.loss):
+        lacks_slopes = self.last.status in (Status.NON_FINITE, Status.INFINITE_JACOBIAN)
+        if lacks_slopes and math.isfinite(self.last.loss):
             self._try_differences()
         while not (self._found or self._has_arrived):
             is_early = self.last.has_vanished and self.last.status == Status.RUNNING
@@ -272,19 +278,12 @@ class _Driver:
         problem, self._shown = self.run.problem, False
         point = np.asarray(tf.convert_to_tensor(self.run.store.state.point), np.float64)
         missing = np.flatnonzero(~np.isfinite(problem.evaluate(point).gradient))
-        if not len(missing):
+        if not len(missing) and self.last.status == Status.NON_FINITE:
             self._restart_at(point)
-            return
-        row = self.run.first_bad_row(point)
-        reason = f"{len(missing):,} unknowns need them, and {MOST_UNKNOWNS} is the most"
-        if len(missing) <= MOST_UNKNOWNS:
-            reason = "the loss is not finite on either side"
-        self._found = Ending.of(
-            Status.NO_GRADIENT,
-            name=problem.layout.name_of(int(missing[0])),
-            where="" if row is None else f", first for residual {row}",
-            reason=reason,
-        )
+        elif (bad := self.run.first_bad_row(point)) is not None:
+            self._found = no_gradient(problem.layout, bad.columns, bad.row)
+        elif len(missing):
+            self._found = no_gradient(problem.layout, missing)
 
     def _restart_at(self, point: np.ndarray) -> None:
         run = self.run
@@ -297,7 +296,7 @@ class _Driver:
 
     def _run_chunk(self, budget: int) -> _Chunk:
         run, self._shown = self.run, False
-        if run.solver.compiles and run.problem.mode != "eager":
+        if run.solver.compiles and not run.problem.steps_eagerly:
             self.last, rows = self._compiled_steps(budget)
         else:
             self.last, rows = self._one_step()
@@ -345,8 +344,11 @@ class _Driver:
 
     def _rescale(self) -> None:
         run, self._shown = self.run, False
-        rescale = run.problem.program(_rescale, (run.solver, run.view, run.store))
-        self._evaluations += int(rescale())
+        args = run.solver, run.view, run.store
+        if run.problem.steps_eagerly:
+            self._evaluations += int(_rescale(*args))
+        else:
+            self._evaluations += int(run.problem.program(_rescale, args)())
 
     def _record(self, rows: np.ndarray) -> None:
         names = ("loss", *self.run.problem.info.term_names)

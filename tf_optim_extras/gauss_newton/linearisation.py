@@ -22,6 +22,7 @@ from tf_optim_extras.gauss_newton.systems import NormalEquations, System, Vector
 from tf_optim_extras.problem.differences import Differences
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import GaussNewtonObjective
+from tf_optim_extras.solver.protocol import BadRow
 from tf_optim_extras.tensors import Evaluation, count, scalar, without
 
 Blocks: TypeAlias = tuple[BlockPlan, ...]
@@ -105,18 +106,19 @@ class Linearisation:
         )
         return self._algebra.matrix(scalar(whole))
 
-    def first_bad_row(self, point: Vector) -> int | None:
+    def first_bad_row(self, point: Vector) -> BadRow | None:
         """Return the first residual whose automatic derivative is not finite."""
         if self.plan.sharded:
             return None
         plan, size = self.plan, [len(point)]
         derived = functools.partial(self._problem.derived, settings=(plan.blocks,))
         part_of = derived(jacobian_part, size, [plan.rows], [plan.rows], [])
-        ones, bad = np.ones(plan.rows), []
+        ones, bad, columns = np.ones(plan.rows), [], np.zeros(len(point), bool)
         for part in range(plan.parts):
             rows = part_of(point, ones, ones, float(part))[0].numpy()
             bad += _entries(plan, part)[0][~np.isfinite(rows).all(1)].tolist()
-        return min(bad, default=None)
+            columns |= ~np.isfinite(rows).all(0)
+        return BadRow(min(bad), np.flatnonzero(columns)) if bad else None
 
     def _normal_equations(
         self, at: Evaluation, _: bool

@@ -2,17 +2,14 @@
 
 import contextlib
 import math
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras._types import Nest
 from tf_optim_extras.problem.bounds import Box, clipped
 from tf_optim_extras.problem.differences import MOST_UNKNOWNS, Differences
-from tf_optim_extras.problem.programs import Kernel
-from tf_optim_extras.tensors import Evaluation, nudged, scalar
+from tf_optim_extras.tensors import Evaluation, nudged
 
 Evaluate = Callable[[np.ndarray], Evaluation]
 
@@ -63,32 +60,3 @@ def is_cut(
                 allowed += math.sqrt(epsilon) * (abs(found.value) + size)
                 return bool(np.any(np.abs(given - true) > allowed))
     return False
-
-
-class Relay(Kernel):
-    """Lets a solver's step, traced or not, evaluate the loss through Python.
-
-    One relay serves each problem of a trace in turn, and so do the loops around it.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(self._relayed)
-
-    def serve(self, evaluate: Evaluate) -> "Relay":
-        """Call this bound method from now on, without keeping its owner alive."""
-        self._evaluate = weakref.WeakMethod(evaluate)
-        return self
-
-    def _relayed(self, arguments: Sequence[tf.Tensor], _: Sequence[Nest]) -> Nest:
-        dtype = arguments[0].dtype
-        dtypes = [dtype, tf.float64, dtype, tf.float64]
-
-        def call(point: tf.Tensor) -> list[tf.Tensor]:
-            evaluate = self._evaluate()
-            assert evaluate is not None
-            found = evaluate(np.asarray(point, np.float64))
-            return list(map(tf.cast, map(scalar, found), dtypes))
-
-        if tf.executing_eagerly():
-            return call(*arguments)
-        return tf.py_function(call, arguments, dtypes)

@@ -117,6 +117,11 @@ class Problem:
         return "xla" if self._try_xla and fits else "graph"
 
     @property
+    def steps_eagerly(self) -> bool:
+        """Whether `loss` can be called only eagerly."""
+        return self._is_relayed or self.mode == "eager"
+
+    @property
     def may_be_stale(self) -> bool:
         """Whether the user's code could have given `refresh` anything to do."""
         fixed = self._fixed_loss and self._arguments.are_current()
@@ -183,20 +188,24 @@ class Problem:
         self._name_unused_variables()
         self.loss = self._automatic
         if self._is_relayed:
-            relay = self.trace.noted("relay", gradients.Relay).serve(self.evaluate)
-            self.loss = self.loss._replace(closure=Closure(relay, []))
+            self.loss = self.loss._replace(closure=Closure(Kernel(self._relayed), []))
 
     def relay(self) -> bool:
         """Give `loss` the finite differences of `evaluate`, if it has needed any.
 
-        They would slow every compiled loop, so a run starts without them. Returns
-        whether `loss` has changed.
+        A solver's steps then run eagerly, since a graph that waits for another in
+        Python can use up TensorFlow's threads. Returns whether `loss` has changed.
         """
         if self._is_relayed or not self.has_differenced:
             return False
         self._is_relayed = True
         self._take_up()
         return True
+
+    def _relayed(self, arguments: Sequence[tf.Tensor], _: Sequence[Nest]) -> Nest:
+        found = self.evaluate(np.asarray(arguments[0], np.float64))
+        dtypes = [self.layout.dtype, tf.float64] * 2
+        return list(map(tf.cast, map(scalar, found), dtypes))
 
     def _name_unused_variables(self) -> None:
         unused = {i for i, used in enumerate(self.info.connected) if not used}
@@ -246,7 +255,7 @@ class Problem:
         self, function: Callable[..., Nest], *specs: tf.TensorSpec
     ) -> Closure:
         """Trace another function of tensors, giving a list, for use in programs."""
-        if self.mode == "eager":
+        if self.steps_eagerly:
             return Closure(Kernel(lambda arguments, _: function(*arguments)), [])
         traced = programs.trace(lambda *a: function(*a[:-1]), *specs, [])
         return traces.bind(traced, self.objective)
@@ -266,7 +275,7 @@ class Problem:
         insist = self._demand_xla and xla is None
         run: Callable[..., Nest] = functools.partial(function, *args)
         if self.mode != "eager":
-            use_xla = self.mode == "xla" and xla is not False and not self._is_relayed
+            use_xla = self.mode == "xla" and xla is not False
             run = Program(function, args, specs, use_xla, insist)
 
         def call(*tensors: tf.Tensor) -> Nest:

@@ -160,7 +160,7 @@ class _TracedSteps:
     def prepare(self) -> tuple[GradientStep, Loss]:
         problem, layout, control = self._problem, self._problem.layout, self._control
         settings = self._updates.settings()
-        traced_for = problem.info, problem.mode == "eager", settings
+        traced_for = problem.info, problem.steps_eagerly, settings
         if settings is None or traced_for != self._traced_for:
             vector = tf.TensorSpec([layout.size], layout.dtype)
             value, limits = (

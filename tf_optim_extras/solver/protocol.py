@@ -82,6 +82,13 @@ class Evidence(NamedTuple):
     scale: np.ndarray | None = None
 
 
+class BadRow(NamedTuple):
+    """Where a Jacobian is not finite."""
+
+    row: int  # The first.
+    columns: np.ndarray  # All of them.
+
+
 class Solver(abc.ABC, Generic[P, S]):
     """A method's steps. Subclasses are frozen dataclasses of its settings.
 
@@ -240,8 +247,8 @@ class Run(Generic[P, S]):
     finalise: Callable[[], None] | None = None
     #: Takes the result of the call.
     close: Callable[[Result], None] = lambda result: None
-    #: Finds the first row of the data whose derivative at a point is not finite.
-    first_bad_row: Callable[[np.ndarray], int | None] = lambda point: None
+    #: Finds the first residual with a derivative that is not finite, and by which.
+    first_bad_row: Callable[[np.ndarray], BadRow | None] = lambda point: None
 
     def __post_init__(self) -> None:
         self.renew()

@@ -5,11 +5,14 @@ import functools
 import operator
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import devices
+from tf_optim_extras.problem.differences import MOST_UNKNOWNS
 from tf_optim_extras.result import StatusName
 from tf_optim_extras.tensors import count
+from tf_optim_extras.variables import Layout
 
 
 class Status(enum.IntEnum):
@@ -164,7 +167,7 @@ _WORDS: dict[Status, tuple[StatusName, str]] = dict.fromkeys(UNFINISHED, _GO_ON)
     ),
     Status.NO_GRADIENT: (
         "non_finite",
-        "The loss is finite at the starting weights, which are unchanged, but its "
+        "The loss is finite at these weights, but its "
         "derivative by {name} is not{where}. Finite differences cannot stand in, since "
         "{reason}. Look for a power, root or logarithm at 0, an overflow, and the "
         "unused branch of a `where`.",
@@ -229,6 +232,18 @@ class Ending(NamedTuple):
             "products only 3 digits, so this need not be a minimum. "
             f"{devices.TF32_ADVICE}",
         )
+
+
+def no_gradient(layout: Layout, unknowns: np.ndarray, row: int | None = None) -> Ending:
+    """Return the ending for unknowns whose derivatives nothing could supply."""
+    reason = "the loss is not finite beside them, or is split among replicas"
+    if len(unknowns) > MOST_UNKNOWNS:
+        reason = (
+            f"{len(unknowns):,} unknowns need them, and the limit is {MOST_UNKNOWNS}"
+        )
+    name = layout.name_of(int(unknowns[0]))
+    where = "" if row is None else f", first for residual {row}"
+    return Ending.of(Status.NO_GRADIENT, name=name, where=where, reason=reason)
 
 
 def last_that_holds(*cases: tuple[tf.Tensor, Status]) -> tf.Tensor:
