@@ -103,13 +103,17 @@ def _unless_flat(
         return finding._replace(ending=Ending.of(status, name=name_of(unknown)))
 
     at, noise, precision = found.at, found.noise, surface.epsilon
+    is_claimed = finding.ending and finding.ending.status == Status.MINIMUM
+    with np.errstate(over="ignore"):
+        slope = np.abs(at.point * free_gradient(surface.box, at)).sum()
+    if not is_claimed and min(slope, found.promised or 0) > abs(at.value) / 1e4:
+        return finding  # It is not flat at all, as at a kink.
     if noise > abs(at.value) / 1e3:
         # Little but rounding is left. That is an exact fit only if it can be far more.
         least, most = _contrasts(surface, at)
         # After one, a term that has died out was not needed. Underflow is no fit.
         if least * precision > noise > _UNDERFLOW[precision > 1e-10]:
             return finding
-        is_claimed = finding.ending and finding.ending.status == Status.MINIMUM
         if is_claimed and at.value and noise > max(abs(at.value) / 10, most / 100):
             coarsest = np.argmax(np.abs(at.point * at.gradient))
             return blaming(Status.TOO_COARSE, int(coarsest))
