@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks
-from tf_optim_extras.problem.bounds import Box, has_other_constraint
+from tf_optim_extras.problem.bounds import Box, free_gradient, has_other_constraint
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.solver import constraints, newton, plateaus, valleys
 from tf_optim_extras.solver.newton import Descent, Surface
