@@ -178,13 +178,16 @@ def draw(seed, decades=12):
 class End(NamedTuple):
     solved: bool  # It is as low as the minimum next to the truth.
     claimed: bool
-    false: bool  # It is claimed, but polishing lowers it clearly.
+    false: bool  # It is claimed, but polishing lowers it clearly, or it is absurd.
 
 
 def judged(problem, p, claimed, slack=1e-6):
     loss = problem.loss(p)
     solved = bool(loss <= (1 + 100 * slack) * problem.polished(problem.truth))
-    false = claimed and not problem.polished(p) >= (1 - slack) * loss
+    # Polishing cannot leave a plateau or a run-off, but there some unknown is absurd.
+    ratios = np.abs(p / problem.truth)
+    is_absurd = not solved and not np.all((ratios > 1e-6) & (ratios < 1e6))
+    false = claimed and (is_absurd or not problem.polished(p) >= (1 - slack) * loss)
     return End(solved, bool(claimed), bool(false))
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 import traceback
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
 
@@ -278,10 +279,12 @@ class Problem:
             use_xla = self.mode == "xla" and xla is not False
             run = Program(function, args, specs, use_xla, insist)
 
+        problem = weakref.proxy(self)  # A cycle would keep the user's data alive.
+
         def call(*tensors: tf.Tensor) -> Nest:
-            with devices.beside(self.layout.variables[0]):
+            with devices.beside(problem.layout.variables[0]):
                 outputs = run(*tensors)
-            self.say_if_slow(getattr(run, "refusal", None))
+            problem.say_if_slow(getattr(run, "refusal", None))
             return outputs
 
         return call

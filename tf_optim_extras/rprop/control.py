@@ -56,8 +56,8 @@ class RpropControl(NamedTuple):
         lost = (steps * rate <= rounding) & (steps < optimizer.step_max) & (rate > 0)
         resting = lost | (steps <= _HOVER * optimizer.step_min)
         # Beside an unknown in huge units, even the longest step is too short.
-        is_dwarfed = _DWARFED * steps * rate < tf.abs(after)
-        resting |= (steps >= optimizer.step_max) & is_dwarfed & (rate > 0)
+        longest = optimizer.step_max * rate
+        resting |= (_DWARFED * longest < tf.abs(after)) & (rate > 0)
         if any(map(has_other_constraint, layout.given)):
             flags = [
                 tf.fill(v.shape, float(has_other_constraint(v))) for v in layout.given

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_optim_extras._types import Variable
 from tf_optim_extras.problem.bounds import Box, clipped, has_other_constraint
 from tf_optim_extras.solver import newton
-from tf_optim_extras.solver.newton import Descent, Surface
+from tf_optim_extras.solver.newton import Landing, Surface
 from tf_optim_extras.tensors import Evaluation, scalar
 from tf_optim_extras.variables import Layout
 
@@ -25,7 +25,7 @@ _OF_NORMS = (
 
 def descend(
     surface: Surface, layout: Layout, box: Box | None, point: np.ndarray
-) -> Descent | None:
+) -> Landing | None:
     """Do what `newton.descend` does. Return None if P does not allow that."""
 
     def tensor(point: np.ndarray) -> tf.Tensor:

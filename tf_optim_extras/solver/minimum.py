@@ -19,7 +19,7 @@ from tf_optim_extras import _checks
 from tf_optim_extras.problem.bounds import Box, free_gradient, has_other_constraint
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.solver import constraints, newton, plateaus, valleys
-from tf_optim_extras.solver.newton import Descent, Surface
+from tf_optim_extras.solver.newton import Landing, Surface
 from tf_optim_extras.solver.plateaus import Adrift
 from tf_optim_extras.solver.protocol import Evidence, Solver, State
 from tf_optim_extras.solver.statuses import Ending, Status
@@ -29,6 +29,7 @@ from tf_optim_extras.tensors import Evaluation, epsilon, number, rounding_error
 _WORTHWHILE = 1e-2
 # How generous a method is to its own point, in what it calls noise.
 _SLACK = 16.0
+_ROUNDS_ALONE = 6
 _UNDERFLOW = 1e-280, 1e-36  # In float64 and in float32.
 
 
@@ -49,6 +50,11 @@ def examine(problem: Problem, solver: Solver, state: State) -> Finding:
             return Finding(None, surface.at(at.point) if found is None else found.at)
         return Finding(_verdict(found, surface.epsilon), found.at)
     finding = search(surface, at, evidence, layout.name_of)
+    # A method without a model of the loss, such as Rprop, could lose what was gained.
+    goes_alone = evidence is None and layout.size <= newton.DIMENSIONS
+    for _ in range(_ROUNDS_ALONE * goes_alone):
+        if finding.ending is None and finding.at is not None:
+            finding = search(surface, finding.at, None, layout.name_of)
     if finding.ending is None or finding.ending.status != Status.MINIMUM:
         return finding
     if layout.epsilon <= epsilon(problem.info.dtype):
@@ -95,7 +101,7 @@ def search(
 
 
 def _unless_flat(
-    surface: Surface, found: Descent, finding: Finding, name_of: Callable[[int], str]
+    surface: Surface, found: Landing, finding: Finding, name_of: Callable[[int], str]
 ) -> Finding:
     """Return `finding`, unless the loss is flat at its point for a bad reason."""
 
@@ -169,7 +175,7 @@ def _contrasts(surface: Surface, at: Evaluation) -> list[float]:
     return sorted(change if math.isfinite(change) else math.inf for change in changes)
 
 
-def _verdict(found: Descent, precision: float) -> Ending:
+def _verdict(found: Landing, precision: float) -> Ending:
     promised = math.inf if found.promised is None else found.promised
     if promised <= found.noise < math.inf:
         return Ending.of(Status.MINIMUM, promised=promised, rounding=found.noise)

@@ -53,7 +53,7 @@ class Surface(NamedTuple):
         return rounding_error(free, self.epsilon)
 
 
-class Hessian(NamedTuple):
+class ScaledHessian(NamedTuple):
     """What is known of SHS."""
 
     scale: np.ndarray  # S, or 0 for an unknown that a bound holds.
@@ -64,6 +64,12 @@ class Hessian(NamedTuple):
     asymmetry: float  # Another measure of the eigenvalues' error.
     jitter: float  # The largest change of the loss that the slopes did not explain.
 
+    @property
+    def diagonal(self) -> np.ndarray | None:
+        """The sizes of its entries, if it is known whole."""
+        is_whole = np.count_nonzero(self.scale) <= DIMENSIONS
+        return np.abs(self.values @ self.directions**2) if is_whole else None
+
     def blur(self, point: np.ndarray, epsilon: float) -> float:
         """Return the root of what the curvature makes of each unknown's rounding."""
         free = self.scale > 0
@@ -71,11 +77,11 @@ class Hessian(NamedTuple):
         return epsilon * float(np.hypot.reduce(terms, initial=0.0)) / 2
 
 
-class Descent(NamedTuple):
+class Landing(NamedTuple):
     """Where Newton's steps have ended."""
 
     at: Evaluation
-    hessian: Hessian
+    hessian: ScaledHessian
     #: The decrease that was promised in vain. None if the budget has run out.
     promised: float | None
     noise: float  # Values that differ by less cannot be told apart.
@@ -83,7 +89,7 @@ class Descent(NamedTuple):
 
 def descend(
     surface: Surface, start: Evaluation, scale: np.ndarray | None = None
-) -> Descent:
+) -> Landing:
     """Take steps while they lower the loss. S is measured unless it is given."""
     with np.errstate(all="ignore"):
         return _Newton(surface).descend(start, scale)
@@ -98,7 +104,7 @@ class _Newton:
         self._left -= 1
         return self._surface.at(point)
 
-    def descend(self, at: Evaluation, given: np.ndarray | None) -> Descent:
+    def descend(self, at: Evaluation, given: np.ndarray | None) -> Landing:
         start, idle = at, 0
         scale, predicted = self._measure(at) if given is None else (given, 0.0)
         tried = math.inf  # The loss at which zeros were last tried.
@@ -124,9 +130,9 @@ class _Newton:
             is_idle = lower and max(promised, at.value - lower.value) <= noise
             idle = idle + 1 if is_idle else 0
             if idle > _POLISHES or (not lower and (at is start or promised <= noise)):
-                return Descent(at, hessian, promised, noise)
+                return Landing(at, hessian, promised, noise)
             if self._left <= 0:
-                return Descent(lower or at, hessian, None, noise)
+                return Landing(lower or at, hessian, None, noise)
             at = lower or at
             if lower is None or not 1e-6 < abs(at.value / start.value) < 1e6:
                 # The scales are those of another point.
@@ -154,7 +160,7 @@ class _Newton:
                 return scaling.scale.numpy(), float(scaling.predicted)
             found = Evaluation(*map(scalar, self._at(at.point + offset.numpy())))
 
-    def _hessian(self, at: Evaluation, scale: np.ndarray) -> Hessian:
+    def _hessian(self, at: Evaluation, scale: np.ndarray) -> ScaledHessian:
         scale = np.where(is_held(self._box, at), 0.0, scale)
         free, random = scale > 0, np.random.default_rng(0)
         # This balances the rounding of a central difference against its bias.
@@ -192,10 +198,10 @@ class _Newton:
             images = np.array(list(map(times, signs))) / math.sqrt(_PROBES)
         norms = np.hypot.reduce(np.nan_to_num(images), 0, initial=0.0)
         errors = length**2, np.abs(projected - projected.T).max(initial=0), max(jitters)
-        return Hessian(scale, values, vectors.T @ basis, norms, *errors)
+        return ScaledHessian(scale, values, vectors.T @ basis, norms, *errors)
 
     def _newton_step(
-        self, at: Evaluation, hessian: Hessian
+        self, at: Evaluation, hessian: ScaledHessian
     ) -> tuple[np.ndarray, float]:
         """Return a step downhill, and the decrease that the Hessian promises for it."""
         scale, values, directions = hessian[:3]
@@ -274,7 +280,7 @@ class _Newton:
         return None
 
     def _off_a_saddle(
-        self, at: Evaluation, hessian: Hessian, noise: float
+        self, at: Evaluation, hessian: ScaledHessian, noise: float
     ) -> Evaluation | None:
         """Return a lower point in the direction of the most negative curvature."""
         values = hessian.values
@@ -290,14 +296,15 @@ class _Newton:
         return None
 
 
-def _evened(at: Evaluation, scale: np.ndarray, hessian: Hessian) -> np.ndarray | None:
+def _evened(
+    at: Evaluation, scale: np.ndarray, hessian: ScaledHessian
+) -> np.ndarray | None:
     """Return larger scales, if some unknown's last digits make its own far too stiff.
 
     That is so near a loss of 0, where moves by the others would drown in rounding.
     """
-    level = abs(at.value) / 100
-    diagonal = np.abs(hessian.values @ hessian.directions**2)
-    if np.count_nonzero(hessian.scale) > DIMENSIONS or not level:
+    level, diagonal = abs(at.value) / 100, hessian.diagonal
+    if diagonal is None or not level:
         return None
     excess = diagonal.max() / np.maximum(diagonal, level)
     weak = (excess > 1e3) & (hessian.row_norms > level / 10)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_optim_extras.solver.newton import Descent, Surface
+from tf_optim_extras.solver.newton import Landing, Surface
 from tf_optim_extras.solver.statuses import Status
 from tf_optim_extras.tensors import Evaluation
 
@@ -42,7 +42,7 @@ class _Rise(NamedTuple):
     is_jump: bool  # Whether no point was found on its very foot.
 
 
-def soft_unknowns(surface: Surface, found: Descent) -> np.ndarray:
+def soft_unknowns(surface: Surface, found: Landing) -> np.ndarray:
     """Return which unknowns are neither pressed to a bound nor held by a curvature."""
     at, hessian, (low, high) = found.at, found.hessian, surface.box
     least = max(min(1e3 * found.noise, 1e-3 * abs(at.value)), found.noise)
@@ -54,17 +54,18 @@ def soft_unknowns(surface: Surface, found: Descent) -> np.ndarray:
     least = np.where(
         hessian.scale > 1e3 * np.abs(at.point), max(least, 1e-3 * abs(at.value)), least
     )
-    return (hessian.row_norms <= least) & ~pressed & (low < high)
+    curvatures = hessian.row_norms if hessian.diagonal is None else hessian.diagonal
+    return (curvatures <= least) & ~pressed & (low < high)
 
 
-def search(surface: Surface, found: Descent) -> Evaluation | Adrift | None:
+def search(surface: Surface, found: Landing) -> Evaluation | Adrift | None:
     """Return a lower point, or what else speaks against a minimum, if anything does."""
     with np.errstate(all="ignore"):
         return _Scans(surface, found).run(soft_unknowns(surface, found))
 
 
 class _Scans:
-    def __init__(self, surface: Surface, found: Descent) -> None:
+    def __init__(self, surface: Surface, found: Landing) -> None:
         self._surface, self._at, self._left = surface, found.at, _BUDGET
         self._row_norms = found.hessian.row_norms
         # A loss of exactly 0 may have underflowed.

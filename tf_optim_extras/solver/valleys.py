@@ -17,7 +17,7 @@ import numpy as np
 
 from tf_optim_extras.problem.bounds import Box
 from tf_optim_extras.solver import newton
-from tf_optim_extras.solver.newton import Descent, Surface
+from tf_optim_extras.solver.newton import Landing, Surface
 from tf_optim_extras.solver.plateaus import Adrift, soft_unknowns
 from tf_optim_extras.solver.statuses import Status
 from tf_optim_extras.tensors import Evaluation
@@ -34,6 +34,7 @@ class _Valley(NamedTuple):
     leader: int
     tangent: np.ndarray  # The moves for a change of 1 in the leader's logarithm.
     powers: np.ndarray  # The same for the logarithms, or 0 for an unknown near 0.
+    is_wide: bool  # Whether the floor has further dimensions, which hinder the fits.
 
 
 class _Point(NamedTuple):
@@ -51,7 +52,7 @@ class _Way(NamedTuple):
     sinks: bool = False  # Whether it falls at once, but into ever more noise.
 
 
-def search(surface: Surface, found: Descent) -> Evaluation | Adrift | None:
+def search(surface: Surface, found: Landing) -> Evaluation | Adrift | None:
     """Return a lower point, or what else speaks against a minimum, if anything does."""
     adrift = None
     with np.errstate(all="ignore"):
@@ -63,7 +64,7 @@ def search(surface: Surface, found: Descent) -> Evaluation | Adrift | None:
     return adrift
 
 
-def _valleys(surface: Surface, found: Descent) -> Iterator[_Valley]:
+def _valleys(surface: Surface, found: Landing) -> Iterator[_Valley]:
     at, hessian, scale = found.at, found.hessian, found.hessian.scale
     firm = ~soft_unknowns(surface, found) & (scale > 0)
     if not 1 < firm.sum() <= newton.DIMENSIONS:
@@ -85,7 +86,7 @@ def _valleys(surface: Surface, found: Descent) -> Iterator[_Valley]:
 
     def valley(leader: int, direction: np.ndarray) -> _Valley:
         direction = direction / (direction[leader] * shares[leader])
-        return _Valley(leader, scale * direction, shares * direction)
+        return _Valley(leader, scale * direction, shares * direction, len(flat) > 1)
 
     if len(flat) > 1:
         # On a floor of several dimensions, try a product or a ratio of two unknowns.
@@ -99,15 +100,14 @@ def _valleys(surface: Surface, found: Descent) -> Iterator[_Valley]:
 
 
 class _Floor:
-    def __init__(self, surface: Surface, found: Descent, valley: _Valley) -> None:
+    def __init__(self, surface: Surface, found: Landing, valley: _Valley) -> None:
         self._surface = surface._replace(evaluate=self._counted)
         self._evaluate, self._left = surface.evaluate, _BUDGET
         self._at, self._valley, self._leader = found.at, valley, valley.leader
         self._start = self._lowest = _on_the_floor(found, surface.epsilon)
-        #: Whether cancellation has taken half of the loss's digits.
-        self._is_blurred = self._start.noise > surface.epsilon**0.5 * abs(
-            found.at.value
-        )
+        #: Whether cancellation has taken too many of the loss's digits.
+        share = 1e4 * surface.epsilon if valley.is_wide else surface.epsilon**0.5
+        self._is_blurred = self._start.noise > share * abs(found.at.value)
 
     def _counted(self, point: np.ndarray) -> Evaluation:
         self._left -= 1
@@ -144,7 +144,7 @@ class _Floor:
     def _follow(self, sign: int) -> _Way:
         """Gallop while the floor is level, and bisect to where it no longer is."""
         at, (low, high), leader = self._at, self._surface.box, self._leader
-        last, (_, tangent, powers) = self._start, self._valley
+        last, (_, tangent, powers, _) = self._start, self._valley
         guide = at.point + np.where(
             powers == 0, 1e-3 * tangent, at.point * np.expm1(1e-3 * powers)
         )
@@ -204,7 +204,6 @@ class _Floor:
         height = lowest = min(out.value, back.value) - at.value
         for share in 4.0 ** -np.arange(1, 4):
             if height * share**2 < self._start.noise / 4 or self._left <= 0:
-                lowest = 0.0
                 break
             for sign, wall in ((1, out), (-1, back)):
                 value = at.point[self._leader] * (1 + sign * share)
@@ -212,7 +211,7 @@ class _Floor:
                     return False
                 lowest = min(lowest, found.at.value - at.value) if found else lowest
         # Low walls prove nothing if they are just as high nearby, or if all is blurred.
-        is_noise = lowest > height / 4 or self._is_blurred
+        is_noise = lowest > height / 2 or self._is_blurred
         return not (is_noise and height < abs(at.value) / 10)
 
     def _fitted(
@@ -245,7 +244,7 @@ class _Floor:
         return found if math.isfinite(found.noise) else None
 
 
-def _on_the_floor(found: Descent, epsilon: float) -> _Point:
+def _on_the_floor(found: Landing, epsilon: float) -> _Point:
     """Add to the noise the rounding of terms that cancel, which grow along a valley."""
     blur = found.hessian.blur(found.at.point, epsilon)
     return _Point(found.at, found.noise + blur * math.sqrt(abs(found.at.value)))
