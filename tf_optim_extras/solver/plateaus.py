@@ -55,7 +55,9 @@ def soft_unknowns(surface: Surface, found: Landing) -> np.ndarray:
         hessian.scale > 1e3 * np.abs(at.point), max(least, 1e-3 * abs(at.value)), least
     )
     curvatures = hessian.row_norms if hessian.diagonal is None else hessian.diagonal
-    return (curvatures <= least) & ~pressed & (low < high)
+    # Nothing has shown the unit of an unknown that rests at 0.
+    is_unmoved = (at.point == 0) & (at.gradient == 0)
+    return ((curvatures <= least) | is_unmoved) & ~pressed & (low < high)
 
 
 def search(surface: Surface, found: Landing) -> Evaluation | Adrift | None:
@@ -113,8 +115,10 @@ class _Scans:
         signs = np.zeros(len(self._at.point))
         signs[group] = np.random.default_rng(0).choice([-1.0, 1.0], len(group))
         # A product of two unknowns changes sign when only one of them does.
-        alternating = signs * (-1.0) ** np.cumsum(signs != 0)
-        rises = [self._scan(d) for d in (signs, -signs, alternating, -alternating)]
+        places = np.cumsum(signs != 0)
+        bits = range(min(int(len(group) - 1).bit_length(), 3))
+        lines = [signs, *(signs * (-1.0) ** (places >> bit) for bit in bits)]
+        rises = [self._scan(sign * line) for line in lines for sign in (1, -1)]
         return any(rises)
 
     def _line(self, signs: np.ndarray) -> Callable[[float], np.ndarray]:
@@ -142,6 +146,8 @@ class _Scans:
 
     def _scan(self, signs: np.ndarray) -> _Rise | None:
         """Return where the loss rises at the end of the flat stretch, if it does."""
+        if self._has_fallen:
+            return None
         moved, last, tried = self._line(signs), self._at.point, {0.0: self._at}
         # Halfway between the noise and the loss, a slope has enough digits.
         halfway = math.sqrt(self._noise) * math.sqrt(abs(self._at.value)) / _EDGE
