@@ -41,7 +41,8 @@ class UsageWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue a warning that points at the first caller outside the package."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(f"{PACKAGE}."):
+    inside = f"{PACKAGE}.", "contextlib"
+    while frame and frame.f_globals.get("__name__", "").startswith(inside):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UsageWarning, stacklevel=level)
 

@@ -80,10 +80,13 @@ class Problem:
         #: Whether `evaluate` has had to take a finite difference.
         self.has_differenced = False
         self._is_relayed = False
+        #: Whether it is past its own checks, after which a method may yet refuse it.
+        self._is_posed = False
         self._trace_anew()
         if self.trace.may_be_cut or not any(self.info.connected):
             self._look_for_hidden_derivatives()
         self._take_up()
+        self._is_posed = True
         if self.layout.epsilon < epsilon(self.info.dtype):
             _checks.warn(
                 f"The weights are more precise than the {self.info.dtype.name} "
@@ -362,7 +365,7 @@ class Problem:
             )
         else:
             return
-        if not trace.notes.get("announced"):
+        if self._is_posed and not trace.notes.get("announced"):
             trace.notes["announced"] = True
             _checks.warn(message)
 

@@ -177,8 +177,10 @@ def _contrasts(surface: Surface, at: Evaluation) -> list[float]:
 
 def _verdict(found: Landing, precision: float) -> Ending:
     promised = math.inf if found.promised is None else found.promised
-    if promised <= found.noise < math.inf:
-        return Ending.of(Status.MINIMUM, promised=promised, rounding=found.noise)
+    # A loss of 0 hides any decrease that underflows.
+    noise = max(found.noise, _UNDERFLOW[precision > 1e-10] * (found.at.value == 0))
+    if promised <= noise < math.inf:
+        return Ending.of(Status.MINIMUM, promised=promised, rounding=noise)
     return Ending.of(Status.NO_MINIMUM, precision=_single(precision))
 
 
