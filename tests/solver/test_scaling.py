@@ -23,6 +23,8 @@ class Run(NamedTuple):
     solved: bool
     restarted: float  # The loss after SciPy has gone on, in the original units.
     false_claim: bool
+    #: Whether an unknown has run off until its term died out, which is no minimum.
+    has_run_off: bool
 
 
 def run(problem, optimizer, dtype, seed):
@@ -47,7 +49,10 @@ def run(problem, optimizer, dtype, seed):
         result.loss - best <= 1e-4 * abs(best) + 1e-8 for best in problem.minima
     )
     false_claim = result.success and improved
-    return Run(problem.name, result, solved, restart.fun, false_claim)
+    end = x / units
+    far = np.eye(size)[abs(end) > 100 * (1 + abs(np.asarray(problem.start)))]
+    has_run_off = any(plain(end * (1 + axis))[0] == plain(end)[0] for axis in far)
+    return Run(problem.name, result, solved, restart.fun, false_claim, has_run_off)
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +80,9 @@ def test_converged_is_true_and_most_are_solved(
     problems = [problem for problem in problems if len(problem.start) <= largest]
     runs = [run(problem, method(), dtype, s) for s in seeds for problem in problems]
     solved = [run for run in runs if run.solved]
-    claimed = sum(run.result.success for run in solved)
+    minima = [run for run in solved if not run.has_run_off]
+    claimed = sum(run.result.success for run in minima)
     print(f"{method.__name__} {dtype}: solved {len(solved)} of {len(runs)}, {claimed}")
     assert not [run for run in runs if run.false_claim]
     assert len(solved) >= (0.9 if dtype == "float64" else 0.75) * len(runs)
-    assert claimed >= 0.97 * len(solved)
+    assert claimed >= 0.97 * len(minima)
