@@ -42,10 +42,13 @@ class _Rise(NamedTuple):
     is_jump: bool  # Whether no point was found on its very foot.
 
 
-def soft_unknowns(surface: Surface, found: Landing) -> np.ndarray:
-    """Return which unknowns are neither pressed to a bound nor held by a curvature."""
+def soft_unknowns(surface: Surface, found: Landing, margin: float = 1e3) -> np.ndarray:
+    """Return which unknowns are neither pressed to a bound nor held by a curvature.
+
+    A curvature holds from `margin` times the noise.
+    """
     at, hessian, (low, high) = found.at, found.hessian, surface.box
-    least = max(min(1e3 * found.noise, 1e-3 * abs(at.value)), found.noise)
+    least = max(min(margin * found.noise, 1e-3 * abs(at.value)), found.noise)
     pressed = (hessian.scale == 0) & (
         np.abs(at.gradient)
         > found.noise / np.where(at.point == 0, np.inf, abs(at.point))

@@ -66,7 +66,7 @@ def search(surface: Surface, found: Landing) -> Evaluation | Adrift | None:
 
 def _valleys(surface: Surface, found: Landing) -> Iterator[_Valley]:
     at, hessian, scale = found.at, found.hessian, found.hessian.scale
-    firm = ~soft_unknowns(surface, found) & (scale > 0)
+    firm = ~soft_unknowns(surface, found, _CLEAR) & (scale > 0)
     if not 1 < firm.sum() <= newton.DIMENSIONS:
         return
     part = hessian.directions[:, firm]
