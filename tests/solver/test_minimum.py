@@ -138,12 +138,14 @@ def test_minima_converge_and_what_is_none_stalls(method, dtype):
 
 
 @pytest.mark.parametrize("method", [toe.LBFGS, toe.IRpropMinus])
-def test_a_parabola_in_years_in_float32(method):
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_parabola_in_years_in_float32(method, level):
     years = np.arange(1990, 2021, dtype="float32")
     z, p = (years - 2005) / 15, tf.Variable([0.0, 0.0, 0.0])
+    y = level + z + z * z
 
     def loss():
-        return tf.reduce_mean((p[0] + p[1] * years + p[2] * years**2 - z - z * z) ** 2)
+        return tf.reduce_mean((p[0] + p[1] * years + p[2] * years * years - y) ** 2)
 
     result = toe.minimize(loss, p, method(), jit_compile=False)
     assert not result.success or result.loss < 1e-3  # A straight line's is 0.1.

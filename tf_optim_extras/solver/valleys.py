@@ -131,6 +131,12 @@ class _Floor:
             self._note(self._fitted(-point[self._leader], point), slope)
         if out.wall and back.wall and not self._has_fallen:
             slope = None if self._is_walled_in(out.wall.at, back.wall.at) else back.wall
+        elif wall := out.wall or back.wall:
+            # A stride that ends level, away from a wall, may have crossed a dip.
+            for stride in () if self._has_fallen else (1 / 2, 1 / 8):
+                factor = math.exp(-stride if out.wall else stride)
+                value = self._at.point[self._leader] * factor
+                self._note(self._fitted(value, wall.at.point))
         if self._has_fallen:
             return self._lowest.at
         # The dtype's range can end a run-off before rounding does.
