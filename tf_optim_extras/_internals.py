@@ -121,10 +121,17 @@ def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
     return getattr(tensor, "_keras_mask", None)
 
 
+def attach(tensor: tf.Tensor, logits: tf.Tensor | None, mask: tf.Tensor | None) -> None:
+    """Attach logits and a mask to a tensor, as Keras's layers do."""
+    if logits is not None:
+        tensor._keras_logits = logits
+    tensor._keras_mask = mask
+
+
 def ones_with_mask(tensor: tf.Tensor) -> tf.Tensor:
     """Return ones with the shape and the Keras mask of `tensor`."""
     ones = tf.ones_like(tensor)
-    ones._keras_mask = mask_of(tensor)
+    attach(ones, None, mask_of(tensor))
     return ones
 
 

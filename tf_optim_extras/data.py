@@ -1,6 +1,8 @@
 """The one converter of the user's data into tensors."""
 
+import contextlib
 import copy
+import decimal
 import itertools
 import math
 import numbers
@@ -11,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras import _checks
+from tf_optim_extras import _checks, casts
 from tf_optim_extras._types import Nest
 
 # A source of unknown length counts as endless beyond either of these.
@@ -282,8 +284,6 @@ def _without_pandas(part: Nest) -> Nest:
         return part
     frame = part.to_frame() if part.ndim == 1 else part
     columns = [_column(column) for _, column in frame.items()]
-    if len({column.dtype for column in columns}) > 1:
-        return _numbers(np.stack(columns, 1)).astype(keras.config.floatx())
     return np.stack(columns, 1)
 
 
@@ -299,9 +299,18 @@ class Columns(dict[Hashable, np.ndarray]):
         return self[name]
 
 
-def has_pandas(nest: Nest) -> bool:
-    """Whether a nest holds a frame or a series."""
-    return any(hasattr(leaf, "iloc") for leaf in tf.nest.flatten(nest))
+def with_arrays(nest: Nest) -> Nest:
+    """Return a nest with an array for each list or tuple of numbers."""
+    if type(nest) is dict:
+        return {key: with_arrays(value) for key, value in nest.items()}
+    if type(nest) not in (list, tuple):
+        return _as_numbers(nest) if isinstance(nest, np.ndarray) else nest
+    kinds = set(map(type, tf.nest.flatten(nest)))
+    if kinds and all(issubclass(kind, numbers.Number | np.bool_) for kind in kinds):
+        with contextlib.suppress(ValueError):  # It is not rectangular.
+            if (array := _as_numbers(np.array(nest))).dtype != object:
+                return array
+    return type(nest)(map(with_arrays, nest))
 
 
 def with_plain_columns(nest: Nest) -> Nest:
@@ -314,30 +323,38 @@ def with_plain_columns(nest: Nest) -> Nest:
             return _column(leaf)
         return Columns((name, _column(column)) for name, column in leaf.items())
 
-    return tf.nest.map_structure(convert, nest) if has_pandas(nest) else nest
+    has_pandas = any(hasattr(leaf, "iloc") for leaf in tf.nest.flatten(nest))
+    return tf.nest.map_structure(convert, nest) if has_pandas else nest
 
 
 def _column(series: Nest) -> np.ndarray:
     """Return a nullable or categorical column as plain values, or NaN if missing."""
     dtype = getattr(series.dtype, "numpy_dtype", None)
     if dtype is None or dtype.kind not in "biuf":
-        return np.asarray(series)
+        return _as_numbers(np.asarray(series))
     if series.hasnans:
         return series.to_numpy(np.result_type(dtype, "float32"), na_value=np.nan)
     return series.to_numpy(dtype)
 
 
-def _numbers(array: np.ndarray) -> np.ndarray:
-    """Turn an array of Python objects into floats, unless they are text."""
-    if array.dtype != object or all(isinstance(v, str | bytes) for v in array.flat):
-        return array
-    return array.astype(keras.config.floatx())
+def _as_numbers(array: np.ndarray) -> np.ndarray:
+    """Turn an array of Python objects into floats, if all are numbers or None."""
+    kinds = numbers.Real | decimal.Decimal | None
+    if array.dtype == object and all(isinstance(v, kinds) for v in array.flat):
+        return array.astype(np.float64)
+    return array
 
 
 def _array(part: Nest, name: str) -> np.ndarray:
     part = _checks.unmasked(name, part)
     try:
-        return _numbers(np.asarray(_without_pandas(part)))
+        array = np.asarray(_without_pandas(part))
+        if array.dtype.kind in "mM":
+            raise TypeError("dates and durations need a unit, such as days")
+        is_text = array.dtype == object and all(
+            isinstance(value, str | bytes) for value in array.flat
+        )
+        return array.astype(float) if array.dtype == object and not is_text else array
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"`{name}` must be a rectangular array of numbers, or all text. Encode "
@@ -353,10 +370,13 @@ def to_tensor(part: Nest, name: str, float_dtype: tf.DType | str | None) -> tf.T
         part = tf.sparse.reorder(tf.SparseTensor(indices, coo.data, coo.shape))
     if not tf.is_tensor(part):
         part = _array(part, name)
-    if not isinstance(part, tf.SparseTensor | tf.RaggedTensor):
-        part = tf.convert_to_tensor(part)
-    cast = float_dtype is not None and part.dtype.is_floating
-    return tf.cast(part, float_dtype) if cast else part
+    is_dense = not isinstance(part, tf.SparseTensor | tf.RaggedTensor)
+    part = tf.convert_to_tensor(part) if is_dense else part
+    if float_dtype is None or not part.dtype.is_floating or part.dtype == float_dtype:
+        return part
+    return (
+        casts.cast(part, float_dtype, name) if is_dense else tf.cast(part, float_dtype)
+    )
 
 
 def _holds_only_numbers(items: Nest) -> bool:

@@ -177,7 +177,7 @@ def test_the_loss_and_gradient_are_those_of_keras(make):
     with tf.GradientTape() as tape:
         loss = model.compute_loss(data.x, data.y, model(data.x), data.sample_weight)
     gradient = layout.flatten(tape.gradient(loss, layout.variables))
-    objective = ModelOutputs(model, data, 7 if data.rows < 20 else 40, layout)
+    objective = ModelOutputs(model, data, 7 if data.rows < 20 else 40, None, layout)
     found = objective.evaluate(layout.read(), objective.args)[0]
     np.testing.assert_allclose(found.value, loss, rtol=1e-7)
     np.testing.assert_allclose(found.gradient, gradient, atol=1e-7)
@@ -258,7 +258,6 @@ def test_replicas_match_one_device_in_tensorflow_ops(strategy, request):
     ("loss", "layer", "options", "words"),
     [
         ("mae", {}, {}, "loss 'm(ae|ean_absolute_error)'"),
-        (lambda a, b: (a - b) ** 2, {}, {}, "least_squares"),
         # The class `L1` of Keras 3.10 fails in float64.
         (
             "mse",

@@ -131,7 +131,7 @@ def fit_full_batch(
             bounds,
             eager=model.run_eagerly and jit_compile is not True,
             layers=_internals.all_layers(model),
-            training=Training(model, data, size),
+            training=Training(model, data, size, split),
         )
         start = layout.read() if split else None
         result = solve(task, options, epochs.reports)

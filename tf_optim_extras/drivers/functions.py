@@ -12,10 +12,12 @@ from tf_optim_extras.drivers.options import (
     function_reports,
     function_task,
 )
+from tf_optim_extras.drivers.robust_scales import RobustScales
 from tf_optim_extras.gauss_newton.optimizer import UnsavedLevenbergMarquardt
 from tf_optim_extras.problem.arguments import as_tuple
 from tf_optim_extras.problem.objective import Objective
-from tf_optim_extras.problem.residuals import ROBUST, ResidualObjective
+from tf_optim_extras.problem.residuals import ResidualObjective
+from tf_optim_extras.problem.robust import Robust
 from tf_optim_extras.result import Result
 from tf_optim_extras.solver.protocol import Method
 
@@ -96,7 +98,7 @@ def least_squares(
     *,
     args: Sequence[Nest] = (),
     robust: str | None = None,
-    robust_scale: float = 1.0,
+    robust_scale: float | None = None,
     max_iterations: int | None = None,
     callbacks: Sequence[Callable[[Result], object]] = (),
     report_every: int = 100,
@@ -114,7 +116,8 @@ def least_squares(
     Args:
         residual_fn: `residual_fn(*args)` gives a tensor of any shape, or a dict of
             them, called blocks. The loss is the sum of each block's mean square,
-            and the history has each under the block's name.
+            and the history has each under the block's name. A list of tensors is
+            pooled into one block, so that each residual counts once.
         variables: a model, layer, `tf.Module` or variable, or a nest of them.
         optimizer: the default is `LevenbergMarquardt()`. Pass your own to continue
             or save a run. Any optimizer of `minimize` works too, on the same loss.
@@ -122,7 +125,8 @@ def least_squares(
             as a vector, and a frame as a dict of its columns.
         robust: "huber", "soft_l1" or "cauchy", to count large residuals for less.
             Each r² becomes C²ρ(r²/C²), with the ρ of SciPy's `least_squares`.
-        robust_scale: C, the size from which a residual counts as large.
+        robust_scale: C, the size from which a residual counts as large. By default
+            each block's follows the median of its absolute residuals.
         max_iterations: this call's budget. The default is 1,000.
         callbacks: as for `minimize`.
         report_every: iterations between callbacks.
@@ -151,16 +155,12 @@ def least_squares(
     options = check_options(
         optimizer, max_iterations, report_every, verbose, target_loss
     )
-    if robust is not None:
-        robust = _checks.choice("robust", robust, list(ROBUST))
-    scale = _checks.real("robust_scale", robust_scale, above=0)
+    loss = Robust.checked(robust, robust_scale)
     arguments = with_plain_columns(as_tuple(args))
     objective = functools.partial(
-        ResidualObjective,
-        residual_fn,
-        args=arguments,
-        robust=robust,
-        robust_scale=scale,
+        ResidualObjective, residual_fn, args=arguments, robust=loss
     )
     task = function_task(objective, variables, options, jit_compile, bounds, fixed_loss)
+    if loss is not None and loss.scale is None:
+        options = options._replace(adapt=RobustScales())
     return solve(task, options, function_reports(callbacks, options))

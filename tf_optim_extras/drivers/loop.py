@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_optim_extras import _checks
 from tf_optim_extras._types import Nest, Optimizer, Switch
 from tf_optim_extras.problem.bounds import clipped
+from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.result import Result
 from tf_optim_extras.solver import gradient_step, minimum
 from tf_optim_extras.solver.protocol import Method, Run, Solver, State, Store, Task
@@ -38,6 +39,8 @@ _MAX_CHUNK = 1024
 _CHUNK_SECONDS = 0.4
 # The evaluations that even the shortest call may spend on tests of a minimum.
 _CHECKS = 5000
+# The compiled iterations between two changes of a loss that adapts.
+_COMPILED_BETWEEN = 20
 _TRIAL_POINT = (
     "This error came from a trial point: weights that the optimizer tried, and has "
     "replaced by accepted ones. If the loss is undefined there, pass `bounds`, "
@@ -53,6 +56,8 @@ class Options(NamedTuple):
     report_every: int
     verbose: Switch
     target_loss: float = -math.inf
+    #: Fits the loss to the present weights, and returns whether that has changed it.
+    adapt: Callable[[Problem], bool] | None = None
 
 
 class Reports(NamedTuple):
@@ -84,7 +89,7 @@ def drive(run: Run, options: Options, reports: Reports | None) -> Result:
     elif run.finalise is not None:
         reports = Reports(max(budget, 1), lambda _: False, recheck=False)
     bar = _progress_bar(budget, options.verbose)
-    driver = _Driver(run, options.target_loss, budget)
+    driver = _Driver(run, options, budget)
     if reports is None:
         driver.run_to(budget, bar)
         ending = driver.ending()
@@ -158,8 +163,8 @@ class _Driver:
 
     last: _Chunk
 
-    def __init__(self, run: Run, target_loss: float, budget: int) -> None:
-        self.run, self._target = run, target_loss
+    def __init__(self, run: Run, options: Options, budget: int) -> None:
+        self.run, self._target, self._adapt = run, options.target_loss, options.adapt
         self._history: dict[str, list[float]] = {"loss": []}
         self._evaluations = 0
         #: The evaluations after which the test of a minimum lets the run go on no more.
@@ -197,6 +202,22 @@ class _Driver:
 
     def run_to(self, goal: int, bar: keras.utils.Progbar | None) -> None:
         """Go on from the weights as they are, until the call has `goal` iterations."""
+        if self._adapt is None:
+            self._run_to(goal, bar)
+            return
+        run, every = self.run, _COMPILED_BETWEEN if self.run.solver.compiles else 1
+        self._adapt(run.problem)
+        while True:
+            before = self.iterations
+            self._run_to(min(before + every, goal), bar)
+            is_over = self.has_ended or self.iterations >= goal
+            has_failed = self.ending().name == "non_finite"
+            if self._has_arrived or has_failed or self.iterations == before:
+                return
+            if not self._adapt(run.problem) and is_over:
+                return
+
+    def _run_to(self, goal: int, bar: keras.utils.Progbar | None) -> None:
         problem, store = self.run.problem, self.run.store
         weights = problem.layout.read_as(store.state.point)
         store.restart(clipped(problem.box, weights))
@@ -369,6 +390,8 @@ class _Driver:
     def result(self, ending: Ending) -> Result:
         problem = self.run.problem
         ending = ending.under_tf32() if problem.tf32 else ending
+        if ending.status == Status.NON_FINITE and (missing := problem.missing_data()):
+            ending = ending.adding(missing)
         return Result(
             self.run.method,
             ending.name,

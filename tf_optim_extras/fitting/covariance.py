@@ -18,7 +18,8 @@ from tf_optim_extras.problem.arguments import as_tuple
 from tf_optim_extras.problem.bounds import Box, box_of, require_only_bounds
 from tf_optim_extras.problem.objective import is_per_replica
 from tf_optim_extras.problem.problem import Problem
-from tf_optim_extras.problem.residuals import ROBUST, ResidualObjective
+from tf_optim_extras.problem.residuals import ResidualObjective
+from tf_optim_extras.problem.robust import Robust
 from tf_optim_extras.variables import Layout, collect, strategy_of
 
 # A point outside the region that holds all but this share of fits is no fit.
@@ -38,7 +39,7 @@ def covariance(
     absolute_sigma: bool = False,
     bounds: VariableBounds | None = None,
     robust: str | None = None,
-    robust_scale: float = 1.0,
+    robust_scale: float | None = None,
     max_matrix_bytes: int = 2**31,
 ) -> Covariance:
     """Return the errors of unknowns that have been fitted. They are not changed.
@@ -50,10 +51,11 @@ def covariance(
         fn: called as `fn(*args)`.
         variables: all that was fitted, as for `minimize`.
         kind: "residuals" if `fn` is one for `least_squares`. The covariance is then
-            s²(JᵀJ)⁻¹, with s² = Σr²/(rows − rank). For a dict of blocks it allows
-            for their weights in the loss, and for noise that differs between them.
-            "likelihood" if `fn` gives the sum, not the mean, of the negative
-            log-likelihoods. The covariance is then its inverse Hessian.
+            s²(JᵀJ)⁻¹, with s² = Σr²/(rows − rank), where rows that are always 0
+            do not count. For a list or a dict it allows for each tensor's weight in
+            the loss, and for noise that differs between them.
+            "likelihood" if `fn` gives the sum of the negative log-likelihoods. The
+            covariance is then its inverse Hessian. A mean is refused.
         args: arguments for `fn`, as for `minimize`.
         of: the part of `variables` to report. The rest is marginalised: its
             uncertainty counts in the errors.
@@ -122,8 +124,7 @@ def _noise_model(
             "`absolute_sigma` must be True or False. Divide the residuals by their "
             f"standard deviations in `fn`. Received: absolute_sigma={absolute_sigma!r}"
         )
-    if robust is not None:
-        robust = _checks.choice("robust", robust, list(ROBUST))
+    loss = Robust.checked(robust, scale)
     if kind == "likelihood" and (absolute_sigma or robust):
         raise ValueError(
             '`absolute_sigma` and `robust` apply only to kind="residuals", since a '
@@ -134,8 +135,7 @@ def _noise_model(
             "The errors of a `robust` fit come from the residuals' own scatter, so "
             "`absolute_sigma` cannot be True. Leave it out."
         )
-    scale = _checks.real("robust_scale", scale, above=0)
-    return NoiseModel(bool(absolute_sigma), robust, scale)
+    return NoiseModel(bool(absolute_sigma), loss)
 
 
 def _require_room(size: int, limit: int) -> None:
@@ -181,11 +181,10 @@ def _report(
     with np.errstate(invalid="ignore"):
         matrix = correlation * np.outer(errors, errors)
     np.fill_diagonal(matrix, errors**2)
-    noise: Nest = found.noise and found.noise.get(None, found.noise)
     return Covariance(
         selection.nested(errors),
         *(names, unknowns.point[reported], matrix, correlation, on_bound),
-        *(found.degrees_of_freedom, noise),
+        *(found.degrees_of_freedom, found.noise),
     )
 
 

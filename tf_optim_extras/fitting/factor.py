@@ -1,10 +1,14 @@
 """What both kinds of fit yield: a factor of the covariance matrix."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tf_optim_extras.problem.bounds import Box, blocked
+from tf_optim_extras.problem.problem import Problem
+
+#: A standard deviation, one for each set that is pooled, or either by block.
+Noise: TypeAlias = float | list[float] | dict[str, float | list[float]]
 
 # The share of an unknown's variance from which unmeasured directions matter.
 _MATTERS = 0.1
@@ -36,7 +40,7 @@ class CovarianceFactor(NamedTuple):
     excess: float = 1.0
     saddle: bool = False
     degrees_of_freedom: float = np.inf
-    noise: dict[str | None, float] | None = None
+    noise: Noise | None = None
 
 
 def depends_on(doubtful: np.ndarray, sound: np.ndarray) -> np.ndarray:
@@ -50,10 +54,11 @@ def is_negligible(step: np.ndarray, point: np.ndarray, precision: float) -> bool
     return bool(np.linalg.norm(step) <= limit * np.linalg.norm(point))
 
 
-def require_finite(what: str, values: np.ndarray) -> None:
+def require_finite(problem: Problem, what: str, values: np.ndarray) -> None:
     """Raise unless every entry is finite."""
     if not np.isfinite(values).all():
         raise ValueError(
             f"`covariance` needs finite {what} at the variables' present values, but "
-            "there is a NaN or an infinity. Check the data, and fit first."
+            "there is a NaN or an infinity. "
+            + (problem.missing_data() or "Check the data, and fit first.")
         )

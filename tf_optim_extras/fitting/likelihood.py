@@ -20,6 +20,7 @@ from tf_optim_extras.fitting.factor import (
     is_negligible,
     require_finite,
 )
+from tf_optim_extras.fitting.means import require_a_sum
 from tf_optim_extras.problem.differences import Differences
 from tf_optim_extras.problem.objective import Objective
 from tf_optim_extras.problem.problem import Problem
@@ -54,11 +55,12 @@ def of_likelihood(problem: Problem, unknowns: FittedPoint) -> CovarianceFactor:
     """Return the factor for a problem whose objective is a `LikelihoodObjective`."""
     point, precision = unknowns.point, problem.epsilon
     _, value, gradient, _ = problem.evaluate(point)
-    require_finite("likelihoods and slopes", np.r_[value, gradient])
+    require_finite(problem, "likelihoods and slopes", np.r_[value, gradient])
+    require_a_sum(problem)
     free = unknowns.free(gradient)
     hessian_at = _hessian_function(problem, free)
     hessian = hessian_at(point)
-    require_finite("second derivatives", hessian)
+    require_finite(problem, "second derivatives", hessian)
     roots = np.sqrt(np.abs(hessian.diagonal()))
     scale = free / np.where(roots > 0, roots, 1)
     scaled = scale[:, None] * hessian * scale

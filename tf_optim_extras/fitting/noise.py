@@ -9,6 +9,7 @@ of each block's noise and passes some on to other blocks, so that for variances 
 For one block this is Σr² = (n − rank)·σ². Solving it for several is Rao's MINQUE.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,9 +26,9 @@ _NONE_SPARE = 0.01
 
 
 class BlockResidual(NamedTuple):
-    """One block after the fit."""
+    """One block after the fit, or one of the sets that a block pools."""
 
-    name: str | None
+    name: str | None  # None for a set.
     size: int
     weight: float
     norm: float  # Of its weighted residuals.
@@ -51,7 +52,7 @@ def deviations(blocks: Sequence[BlockResidual]) -> np.ndarray:
         variances[known] = scipy.optimize.nnls(system, squares[known] / spare[known])[0]
     if not known.all():
         variances[~known] = variances.max()
-        exact = [b.name for b, has in zip(blocks, known, strict=True) if not has]
+    if exact := [b.name for b in itertools.compress(blocks, ~known) if b.name]:
         _checks.warn(
             f"The fit absorbs all the noise of the blocks {exact}, so it is unknown. "
             "It is taken to be that of the noisiest other block. If you know it, "

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_optim_extras import _checks
 from tf_optim_extras._types import Nest, Variable
+from tf_optim_extras.fitting.factor import Noise
 from tf_optim_extras.variables import Layout, backing, collect
 
 #: The most unknowns that `str` lists.
@@ -34,8 +35,9 @@ class Covariance:
         on_bound: whether each lies on a bound.
         degrees_of_freedom: of Student's t, for intervals. It is residuals − rank if
             the noise was estimated, and otherwise infinite.
-        noise: the residuals' standard deviation, or a dict of them by block. It is
-            None for a likelihood, and where it cannot be estimated.
+        noise: the residuals' standard deviation, or a dict of them by block. Pooled
+            data sets whose noise differs give a list. It is None for a likelihood,
+            and where it cannot be estimated.
 
     Example:
 
@@ -52,7 +54,7 @@ class Covariance:
     correlation: np.ndarray
     on_bound: np.ndarray
     degrees_of_freedom: float
-    noise: float | dict[str, float] | None
+    noise: Noise | None
 
     def __repr__(self) -> str:
         errors = np.sqrt(self.matrix.diagonal())

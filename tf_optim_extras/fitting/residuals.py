@@ -9,6 +9,8 @@ which is σ²(JᵀJ)⁻¹ for one block. It comes from an SVD of J with columns 
 length, so that units do not matter and the condition number is not squared.
 """
 
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ import scipy.linalg
 import tensorflow as tf
 
 from tf_optim_extras import _checks
+from tf_optim_extras._types import Args
 from tf_optim_extras.fitting import noise
 from tf_optim_extras.fitting.factor import (
     CovarianceFactor,
@@ -26,12 +29,13 @@ from tf_optim_extras.fitting.factor import (
 )
 from tf_optim_extras.gauss_newton.linearisation import (
     completed_part,
-    flat_outputs,
+    entries_of,
     jacobian_part,
 )
 from tf_optim_extras.gauss_newton.planning import JacobianPlan, plan_jacobian
 from tf_optim_extras.problem.problem import Problem
-from tf_optim_extras.problem.residuals import ROBUST
+from tf_optim_extras.problem.residuals import ResidualObjective
+from tf_optim_extras.problem.robust import Robust
 from tf_optim_extras.tensors import scalar
 
 
@@ -39,31 +43,36 @@ class NoiseModel(NamedTuple):
     """What is known of the residuals' distribution."""
 
     absolute_sigma: bool
-    robust: str | None
-    robust_scale: float
+    robust: Robust | None
+
+
+class _Rows(NamedTuple):
+    """Vectors with an entry for each residual."""
+
+    values: np.ndarray
+    block: np.ndarray
+    group: np.ndarray  # Those of a group have one noise.
 
 
 def of_residuals(
     problem: Problem, unknowns: FittedPoint, model: NoiseModel, max_bytes: int
 ) -> CovarianceFactor:
     """Return the factor for a problem whose objective is a `ResidualObjective`."""
-    point = unknowns.point
-    raw = [
-        block.numpy() for block in problem.derived(flat_outputs, [len(point)])(point)
-    ]
-    sizes = np.array([len(block) for block in raw])
-    if sizes.sum() == 1 < len(point):
-        raise ValueError(
-            'With kind="residuals", `fn` must give each residual, but it gives one '
-            "number. Do not square or add them up. For a negative log-likelihood, pass "
-            'kind="likelihood".'
-        )
-    require_finite("residuals", np.concatenate(raw))
+    point, rows = unknowns.point, _rows_at(problem, unknowns.point)
     plan = plan_jacobian(problem, max_bytes, at=point)
-    residuals, curvatures = zip(*(_as_squares(r, model) for r in raw), strict=True)
-    weights = np.array([curvature.mean() for curvature in curvatures]) / sizes
+    parts = functools.partial(_parts, problem, plan, point)
+    # A row that is 0 and that no unknown moves, as with a weight of 0, is no datum.
+    is_data = rows.values != 0
+    for entries, jacobian in parts() if not is_data.all() else ():
+        is_data[entries] |= jacobian.any(1)
+    slopes, curvatures = _robustly(rows, is_data, model.robust, len(point))
 
-    factors = _compressed(problem, plan, point, residuals, weights)
+    groups = [is_data & (rows.group == group) for group in range(rows.group[-1] + 1)]
+    owners = rows.block[np.searchsorted(rows.group, range(len(groups)))]
+    bends = np.array([curvatures[g].mean() if g.any() else 1.0 for g in groups])
+    weights = bends / np.bincount(rows.block)[owners]
+    residuals = slopes / bends[rows.group]
+    factors = _compressed(parts(), residuals, rows.group, weights, len(point))
     stacked = np.concatenate(factors)
     jacobian, residual = stacked[:, :-1], stacked[:, -1]
     free = unknowns.free(residual @ jacobian)
@@ -73,7 +82,7 @@ def of_residuals(
     basis, inverse, unfixed = _decomposed(jacobian, unknowns.reported, precision)
     inverse /= np.where(lengths > 0, lengths, 1)[unknowns.reported, None]
 
-    rank, names = basis.shape[1], problem.info.term_names or (None,)
+    rank, count = basis.shape[1], int(is_data.sum())
     cuts = np.cumsum([len(factor) for factor in factors])
     bases = np.split(basis, cuts[:-1])
     along = basis.T @ residual
@@ -83,56 +92,109 @@ def of_residuals(
         step=-inverse @ along,
         settled=is_negligible(along, lengths * point, precision),
     )
-    if model.absolute_sigma:
-        sigmas = np.ones(len(sizes))
-    elif plan.rows > rank:
-        norms = [scipy.linalg.norm(factor[:, -1]) for factor in factors]
-        blocks = map(noise.BlockResidual, names, sizes, weights, norms, bases)
-        sigmas = noise.deviations(list(blocks)) * _correction(curvatures, rank)
+    names, sigmas = problem.info.term_names, np.ones(len(groups))
+    if not model.absolute_sigma:
+        if count <= rank:
+            _checks.warn(
+                f"The unknowns can fit all {count} residuals exactly, so the noise "
+                "cannot be estimated, and the errors are infinite. Add data, or divide "
+                "each residual by its standard deviation and pass absolute_sigma=True."
+            )
+            return found._replace(degrees_of_freedom=0)
+        live = [i for i, group in enumerate(groups) if group.any()]
+        sigmas[:] = np.nan
+        sigmas[live] = noise.deviations(
+            [
+                noise.BlockResidual(
+                    names[owners[i]]
+                    if names and sum(owners == owners[i]) == 1
+                    else None,
+                    int(groups[i].sum()),
+                    weights[i],
+                    scipy.linalg.norm(factors[i][:, -1]),
+                    bases[i],
+                )
+                for i in live
+            ]
+        )
+        # Huber's factor for small samples, which is 1 for plain squares.
+        sigmas *= 1 + rank / count * (curvatures / bends[rows.group])[is_data].var()
         least = scipy.linalg.norm(residual - basis @ along)
         excess = scipy.linalg.norm(residual) / least if least else np.inf
-        found = found._replace(excess=excess, degrees_of_freedom=plan.rows - rank)
-    else:
-        _checks.warn(
-            f"The unknowns can fit all {plan.rows} residuals exactly, so the noise "
-            "cannot be estimated, and the errors are infinite. Add data, or divide "
-            "each residual by its standard deviation and pass absolute_sigma=True."
-        )
-        return found._replace(degrees_of_freedom=0)
-    shares = zip(np.sqrt(weights) * sigmas, bases, strict=True)
+        found = found._replace(excess=excess, degrees_of_freedom=count - rank)
+    shares = zip(np.sqrt(weights) * np.nan_to_num(sigmas), bases, strict=True)
+    by_block = [_one_or_all(sigmas[owners == block]) for block in np.unique(owners)]
     return found._replace(
         factor=np.hstack([size * (inverse @ rows.T) for size, rows in shares]),
-        noise=dict(zip(names, sigmas.tolist(), strict=True)),
+        noise=dict(zip(names, by_block, strict=True)) if names else by_block[0],
     )
 
 
-def _compressed(
-    problem: Problem,
-    plan: JacobianPlan,
-    point: np.ndarray,
-    residuals: tuple[np.ndarray, ...],
-    weights: np.ndarray,
-) -> list[np.ndarray]:
-    """Return the R of a QR factorisation of each block's √w·[J r].
+def _one_or_all(sigmas: np.ndarray) -> float | list[float]:
+    return float(sigmas[0]) if len(np.unique(sigmas)) == 1 else sigmas.tolist()
 
-    R has the same inner products of columns, and no more rows than columns.
-    """
-    size, rows = [len(point)], [plan.rows]
+
+def _rows_at(problem: Problem, point: np.ndarray) -> _Rows:
+    counts, *sets = (t.numpy() for t in problem.derived(_sets, [len(point)])(point))
+    values, sizes = np.concatenate(sets), np.array([len(part) for part in sets])
+    if len(values) == 1 < len(point):
+        raise ValueError(
+            'With kind="residuals", `fn` must give each residual, but it gives one '
+            "number. Do not square or add them up. For a negative log-likelihood, pass "
+            'kind="likelihood".'
+        )
+    with np.errstate(over="ignore"):
+        require_finite(problem, "residuals and squares of them", values @ values)
+    blocks = np.repeat(np.arange(len(counts)), counts)
+    # A single residual shows no noise of its own, so a run of them is one group.
+    is_new = (np.diff(blocks) > 0) | (sizes[1:] > 1) | (sizes[:-1] > 1)
+    groups = np.r_[0, np.cumsum(is_new)]
+    return _Rows(values, np.repeat(blocks, sizes), np.repeat(groups, sizes))
+
+
+def _sets(
+    objective: ResidualObjective, point: tf.Tensor, args: Args
+) -> list[tf.Tensor]:
+    """Return how many sets each block has, and then each set as a vector."""
+    objective.move_to(point)
+    blocks = objective.blocks(args).values()
+    flat = [scalar(tf.reshape(part, [-1])) for sets in blocks for part in sets]
+    return [tf.constant(list(map(len, blocks)), tf.int64), *flat]
+
+
+def _parts(
+    problem: Problem, plan: JacobianPlan, point: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the numbers of some residuals with their rows of J, until all have come."""
+    size, rows, ones = [len(point)], [plan.rows], np.ones(plan.rows)
     part_of = problem.derived(
         jacobian_part, size, rows, rows, [], settings=(plan.blocks,)
     )
-    joined, ones = scalar(np.concatenate(residuals)), np.ones(rows)
-    factors = [np.zeros([0, len(point) + 1]) for _ in plan.blocks]
-    cuts = np.cumsum([block.stride for block in plan.blocks])[:-1]
     for part in range(plan.parts):
-        jacobian, values = (
-            t.numpy() for t in part_of(point, joined, ones, float(part))
-        )
+        jacobian = part_of(point, ones, ones, float(part))[0].numpy()
         if not np.isfinite(jacobian).all():
             jacobian = completed_part(problem, plan, jacobian, point, ones, part)
-        require_finite("derivatives", jacobian)
-        for i, run in enumerate(np.split(np.c_[jacobian, values], cuts)):
-            both = np.r_[factors[i], np.sqrt(weights[i]) * run]
+        require_finite(problem, "derivatives", jacobian)
+        entries, exist = entries_of(plan, part)
+        yield entries[exist], jacobian[exist]
+
+
+def _compressed(
+    parts: Iterator[tuple[np.ndarray, np.ndarray]],
+    residuals: np.ndarray,
+    groups: np.ndarray,
+    weights: np.ndarray,
+    unknowns: int,
+) -> list[np.ndarray]:
+    """Return the R of a QR factorisation of each group's √w·[J r].
+
+    R has the same inner products of columns, and no more rows than columns.
+    """
+    factors = [np.zeros([0, unknowns + 1]) for _ in weights]
+    for entries, jacobian in parts:
+        rows, own = np.c_[jacobian, residuals[entries]], groups[entries]
+        for i in np.unique(own):
+            both = np.r_[factors[i], np.sqrt(weights[i]) * rows[own == i]]
             factors[i] = np.asarray(np.linalg.qr(both, mode="r"))
     return factors
 
@@ -153,31 +215,34 @@ def _decomposed(
     return u[:, kept], inverse, depends_on(rest / floor, inverse)
 
 
-def _as_squares(
-    residuals: np.ndarray, model: NoiseModel
+def _robustly(
+    rows: _Rows, is_data: np.ndarray, robust: Robust | None, unknowns: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return ψ/mean(ψ′) and ψ′, where ψ is half the slope of a residual's loss.
+    """Return ψ, which is half the slope of a residual's loss, and ψ′.
 
-    To first order, a robust fit scatters as plain least squares would with these
-    residuals (Huber, Robust Statistics, 1981).
+    To first order, a robust fit scatters as plain least squares would with the
+    residuals ψ/mean(ψ′) (Huber, Robust Statistics, 1981). A group that is too small to
+    show that mean has its block's.
     """
-    if model.robust is None:
-        return residuals, np.ones_like(residuals)
-    r = scalar(residuals)
+    if robust is None:
+        return rows.values, np.ones_like(rows.values)
+    blocks = [is_data & (rows.block == block) for block in range(rows.block[-1] + 1)]
+    scales = [robust.scale_for(rows.values[block], unknowns) for block in blocks]
+    # A scale of 0 means that most residuals are, and then so are the errors.
+    scale = np.maximum(scales, 1e-100 * np.abs(rows.values).max() or 1.0)[rows.block]
+    r = scalar(rows.values)
     with tf.GradientTape() as tape:
         tape.watch(r)
-        slopes = r * ROBUST[model.robust]((r / model.robust_scale) ** 2)[1]
+        slopes = r * robust.terms(r, scale)[1]
     curvatures = tape.gradient(slopes, r).numpy()
-    if curvatures.mean() * len(residuals) < 1:
-        raise ValueError(
-            f"Nearly all residuals of a block exceed robust_scale="
-            f"{model.robust_scale:g}, so its loss has no curvature to measure. Fit "
-            "with a scale near the size of the ordinary residuals."
-        )
-    return slopes.numpy() / curvatures.mean(), curvatures
-
-
-def _correction(curvatures: tuple[np.ndarray, ...], rank: int) -> float:
-    """Return Huber's factor for small samples, which is 1 for plain squares."""
-    relative = np.concatenate([c / c.mean() for c in curvatures])
-    return float(1 + rank / len(relative) * relative.var())
+    for block, size in zip(blocks, scales, strict=True):
+        if block.any() and curvatures[block].sum() < 1:
+            raise ValueError(
+                f"Nearly all residuals of a block exceed robust_scale={size:g}, so its "
+                "loss has no curvature to measure. Fit with a scale near the size of "
+                "the ordinary residuals, as the default is."
+            )
+        for group in np.unique(rows.group[block]):
+            if curvatures[own := block & (rows.group == group)].sum() < 1:
+                curvatures[own] = curvatures[block].mean()
+    return slopes.numpy(), curvatures

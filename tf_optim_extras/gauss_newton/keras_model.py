@@ -1,4 +1,4 @@
-"""A compiled model's loss as Σ factor·likelihood(output, target) + Σ ridge·x²."""
+"""A compiled model's loss as a function of its outputs, plus Σ ridge·x²."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,9 +10,9 @@ import tensorflow as tf
 from tf_optim_extras import _internals
 from tf_optim_extras._types import Args, Nest
 from tf_optim_extras.data import Data
-from tf_optim_extras.gauss_newton.likelihoods import Likelihood, likelihood_of
-from tf_optim_extras.problem.batches import shard
-from tf_optim_extras.problem.keras_loss import Term, whole_loss
+from tf_optim_extras.gauss_newton.loss_curvature import Head
+from tf_optim_extras.problem.batches import SplitLoss, shard
+from tf_optim_extras.problem.keras_loss import whole_loss
 from tf_optim_extras.problem.objective import LossInfo, Sums
 from tf_optim_extras.problem.residuals import Expansion, GaussNewtonObjective, call_user
 from tf_optim_extras.tensors import count, epsilon, scalar
@@ -25,97 +25,118 @@ _MOST_ROWS = 8192
 _PROBE_ROWS = 16
 
 
-class OutputLoss(NamedTuple):
-    """One compiled loss, and the place of its output in the flattened prediction."""
+class _Prediction(NamedTuple):
+    """A flattened prediction, with what Keras attaches to each output by its place."""
 
-    likelihood: Likelihood
-    place: int
+    outputs: list[tf.Tensor]
+    logits: dict[int, tf.Tensor]
+    masks: dict[int, tf.Tensor]
 
+    @classmethod
+    def of(cls, prediction: Nest) -> "_Prediction":
+        """Take a prediction apart. Half precision gets the dtype of Keras's loss."""
+        found = cls([], {}, {})
+        for place, output in enumerate(keras.tree.flatten(prediction)):
+            if (mask := _internals.mask_of(output)) is not None:
+                found.masks[place] = mask
+            if output.dtype in (tf.float16, tf.bfloat16):
+                output = tf.cast(output, keras.config.floatx())
+            if (logits := _internals.logits_of(output)) is not None:
+                found.logits[place] = logits
+            found.outputs.append(output)
+        return found
 
-class _Reading(NamedTuple):
-    """One compiled loss on one batch."""
+    def read_by(self, head: Head) -> tf.Tensor:
+        return self.logits[head.place] if head.is_attached else self.outputs[head.place]
 
-    head: OutputLoss
-    targets: tf.Tensor
-    factors: tf.Tensor  # Before the reduction divides them.
-    divisor: float | None
+    def detached(self) -> "_Prediction":
+        """Return copies that are independent of each other, and of the weights."""
+        return tf.nest.map_structure(lambda t: tf.identity(tf.stop_gradient(t)), self)
+
+    def packed(self, structure: Nest) -> Nest:
+        """Return it as the model would. This attaches to its own tensors."""
+        for place, output in enumerate(self.outputs):
+            _internals.attach(output, self.logits.get(place), self.masks.get(place))
+        return keras.tree.pack_sequence_as(structure, self.outputs)
 
 
 class ModelOutputs(GaussNewtonObjective):
-    """Its one argument is the data of `read_losses`."""
+    """The model runs in batches, and Keras then takes the loss of all its outputs.
+
+    Its arguments are the data and, among replicas, `SplitLoss.totals`.
+    """
 
     rows_only = True
 
     def __init__(
-        self, model: keras.Model, data: Data, batch_size: int, layout: Layout
+        self,
+        model: keras.Model,
+        data: Data,
+        batch_size: int,
+        split: SplitLoss | None,
+        layout: Layout,
     ) -> None:
-        if not data.is_dense:
-            raise ValueError(
-                "LevenbergMarquardt takes the data row by row, so it cannot be sparse "
-                "or ragged. Make it dense, or use `LBFGS`."
-            )
+        _require_plain(model, data)
         self._model, self._rows = model, min(batch_size, _MOST_ROWS)
         self.batch_size = batch_size if batch_size < data.rows else None
         probe = data.cut(0, min(_PROBE_ROWS, batch_size))
-        self._heads: tuple[OutputLoss, ...]
-        self._heads, rows = read_losses(model, data, self._rows)
         self.ridge = read_ridge(model, probe, layout)
-        settings = repr((self._heads, self._rows, self.batch_size))
+        self._structure, self._heads, self._dtype = _read_heads(model, probe)
+        strategy, args = model.distribute_strategy, (data,)
+        self._split = split if strategy.num_replicas_in_sync > 1 else None
+        if self._split is not None:
+            args = (shard(strategy, data), self._split.totals)
+        summed = self._split and self._split.summed
+        settings = repr((self._heads, self._rows, self.batch_size, summed))
         penalty = None if self.ridge is None else self.ridge.tobytes()
-        args = (shard(model.distribute_strategy, rows),)
-        super().__init__(model, layout, args, (model, settings, penalty))
-        self._dtype = self._compare_with_keras(probe)
-
-    def _compare_with_keras(self, probe: Data) -> tf.DType:
-        """Check the loss on a few rows. Return the least precise dtype in it."""
-        model = self._model
-        theirs = whole_loss(model, probe)
-        leaves = keras.tree.flatten(model(probe.x, training=False))
-        dtypes = [leaves[head.place].dtype for head in self._heads]
-        rows = read_losses(model, probe, probe.rows)[1]
-        ours = float(self.expand((rows,)).value + self._penalty()[0])
-        precision = max(map(epsilon, (*dtypes, theirs.dtype))) ** 0.5
-        # Keras clips probabilities, which shows where the loss is nearly zero.
-        if (
-            abs(ours - float(theirs))
-            > precision * abs(ours)
-            + 1e-4 * any(head.likelihood.kind != "squares" for head in self._heads)
-            + precision**4
-        ):
-            raise ValueError(
-                f"On {probe.rows} rows, Keras's loss is {float(theirs):.6g}, but the "
-                f"sum of a term for each output is {ours:.6g}. Give the outputs and "
-                "targets one shape, such as (rows, 1), or use `LBFGS`."
-            )
-        return max(dtypes, key=epsilon)
+        # `compile` makes a new loss tracker, which thus stands for the compiled loss.
+        identity = model, model.metrics[0], settings, penalty
+        super().__init__(model, layout, args, identity)
 
     def forward(self, args: Args) -> Nest:
-        (data,) = args
-        batch = data.cut(0, self._division(data)[1])
-        return self.expand((batch,)).value
+        batch = args[0].cut(0, self._division(args[0])[1])
+        return self._loss((batch, *args[1:]), self._predict(batch).detached())
 
     def outputs(self, args: Args) -> list[tf.Tensor]:
-        leaves = keras.tree.flatten(call_user(self._model, args[0].x, training=False))
-        return [head.likelihood.outputs(leaves[head.place]) for head in self._heads]
+        prediction = self._predict(args[0])
+        return [head.outputs(prediction.read_by(head)) for head in self._heads]
+
+    def _predict(self, batch: Data) -> _Prediction:
+        return _Prediction.of(call_user(self._model, batch.x, training=False))
+
+    def _loss(self, args: Args, prediction: _Prediction) -> tf.Tensor:
+        packed = prediction.packed(self._structure)
+        if self._split is None:
+            return whole_loss(self._model, args[0], packed)
+        return self._split.share(*args, packed)
 
     def expand(self, args: Args) -> Expansion:
-        (data,) = args
-        values, slopes, weights = [], [], []
-        for head, z, y, factors in zip(
-            self._heads,
-            self._all_outputs(data),
-            data.y,
-            data.sample_weight,
-            strict=True,
-        ):
-            value, slope, weight = (factors * t for t in head.likelihood.terms(z, y))
-            values.append(tf.reduce_sum(value))
+        return self._expand(args)[0]
+
+    def _expand(self, args: Args) -> tuple[Expansion, tf.Tensor]:
+        """Also return the gradient that does not pass through the outputs."""
+        prediction, heads = self._predict_all(args[0]).detached(), self._heads
+        tensors, variables = list(map(prediction.read_by, heads)), self.layout.variables
+        with tf.GradientTape(watch_accessed_variables=False) as outer:
+            outer.watch(tensors)
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch([tensors, variables])
+                loss = self._loss(args, prediction)
+            gradients, direct = tape.gradient(loss, [tensors, variables])
+            gradients = list(map(tf.convert_to_tensor, gradients))
+        directions = list(map(Head.direction, heads, tensors))
+        products = outer.gradient(gradients, tensors, directions, "zero")
+        value, y = scalar(loss), keras.tree.flatten(args[0].y)
+        slopes, weights = [], []
+        for head, *found in zip(heads, tensors, gradients, products, strict=True):
+            target = None if head.target is None else y[head.target]
+            slope, weight = head.expansion(*found, target, value)
             slopes.append(tf.reshape(slope, [-1]))
             weights.append(tf.reshape(weight, [-1]))
-        return Expansion(tf.add_n(values), slopes, weights)
+        return Expansion(value, slopes, weights), self.layout.flatten(direct)
 
     def vjp(self, args: Args, vectors: Sequence[tf.Tensor]) -> tf.Tensor:
-        (data,) = args
+        data = args[0]
         batches, size = self._division(data)
         if batches == 1:
             return super().vjp(args, vectors)
@@ -139,42 +160,33 @@ class ModelOutputs(GaussNewtonObjective):
         )[1]
 
     def local(self, args: Args) -> tuple[Sums, LossInfo]:
-        value, slopes, _ = self.expand(args)
-        penalty, slope = self._penalty()
-        replicas = self._model.distribute_strategy.num_replicas_in_sync
-        gradient = 2 * (scalar(self.vjp(args, slopes)) + slope / replicas)
-        sums = (
-            value + penalty / replicas,
-            tf.cast(gradient, self.layout.dtype),
-            scalar([]),
-        )
-        return sums, LossInfo(self._dtype, (), (True,) * len(self.layout.variables))
-
-    def _penalty(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Return the L2 penalty, and half its gradient."""
-        if self.ridge is None:
-            return scalar(0.0), scalar(0.0)
-        point = scalar(self.layout.read())
-        return tf.reduce_sum(point * point * self.ridge), point * self.ridge
+        (value, slopes, _), direct = self._expand(args)
+        gradient = tf.cast(2 * self.vjp(args, slopes), direct.dtype) + direct
+        connected = (True,) * len(self.layout.variables)
+        return (value, gradient, scalar([])), LossInfo(self._dtype, (), connected)
 
     def _division(self, data: Data) -> tuple[int, int]:
         """Return how many equal batches cover the rows, and their size."""
         batches = -(-data.rows // self._rows)
         return batches, -(-data.rows // batches)
 
-    def _all_outputs(self, data: Data) -> list[tf.Tensor]:
+    def _predict_all(self, data: Data) -> _Prediction:
         batches, size = self._division(data)
+        first = self._predict(data.cut(0, size))
         if batches == 1:
-            found = self.outputs((data,))
-        else:
-            stacked = tf.map_fn(
-                lambda index: self.outputs((_batch(data, index, size),)),
-                tf.range(count(batches)),
-                parallel_iterations=1,
-                fn_output_signature=[tf.float64] * len(self._heads),
-            )
-            found = [tf.reshape(z, [batches * size, -1])[: data.rows] for z in stacked]
-        return [tf.reshape(z, y.shape) for z, y in zip(found, data.y, strict=True)]
+            return first
+        others = tf.map_fn(
+            lambda index: self._predict(_batch(data, index, size)),
+            tf.range(1, count(batches)),
+            parallel_iterations=1,
+            fn_output_signature=tf.nest.map_structure(lambda t: t.dtype, first),
+        )
+
+        def joined(first: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
+            rest = tf.reshape(others, [(batches - 1) * size, *first.shape[1:]])
+            return tf.concat([first, rest], 0)[: data.rows]
+
+        return tf.nest.map_structure(joined, first, others)
 
 
 def _batch(data: Data, index: tf.Tensor, size: int) -> Data:
@@ -182,93 +194,75 @@ def _batch(data: Data, index: tf.Tensor, size: int) -> Data:
     return data.map(lambda tensor: tf.gather(tensor, rows))
 
 
-def read_losses(
-    model: keras.Model, data: Data, batch_size: int
-) -> tuple[tuple[OutputLoss, ...], Data]:
-    """Return the heads, and the data with each head's targets and factors.
-
-    A factor, in the place of the sample weight, is all that multiplies an output's
-    term: loss weight, sample weight, mask and reduction.
-    """
+def _require_plain(model: keras.Model, data: Data) -> None:
+    if not data.is_dense:
+        raise ValueError(
+            "LevenbergMarquardt takes the data row by row, so it cannot be sparse "
+            "or ragged. Make it dense, or use `LBFGS`."
+        )
     if getattr(model.compute_loss, "__func__", None) is not keras.Model.compute_loss:
         raise ValueError(
             "LevenbergMarquardt cannot see the terms of a model that overrides "
             f"`compute_loss`. {_ADVICE}"
         )
-    whole_loss(model, data.cut(0, batch_size))  # Keras pairs losses and outputs here.
-    heads, targets, factors = [], [], []
-    batches = [_read(model, batch) for batch in data.batches(batch_size)]
-    for readings in zip(*batches, strict=True):
-        divisors = [reading.divisor for reading in readings]
-        divisor = 1.0 if None in divisors else sum(d or 0.0 for d in divisors)
-        heads.append(readings[0].head)
-        targets.append(tf.concat([reading.targets for reading in readings], 0))
-        joined = tf.concat([reading.factors for reading in readings], 0)
-        factors.append(tf.math.divide_no_nan(joined, scalar(divisor)))
-        if tf.reduce_any(factors[-1] < 0):
-            raise ValueError(
-                "LevenbergMarquardt needs sample and loss weights of at least 0, but "
-                "some are negative. Set them to 0, or use `LBFGS`."
-            )
-    if not heads:
+    if model.loss is None:
         raise ValueError(
             "LevenbergMarquardt needs a loss in `model.compile`, such as "
             f'`loss="mse"`, but the model has none. {_ADVICE}'
         )
-    return tuple(heads), Data(data.x, targets, factors)
-
-
-def _read(model: keras.Model, batch: Data) -> list[_Reading]:
-    prediction = model(batch.x, training=False)
-    leaves = keras.tree.flatten(prediction)
-    calls, stand_ins = [], []
-
-    def note(*arguments: Nest) -> tf.Tensor:
-        calls.append(arguments)
-        stand_ins.append(tf.zeros([], keras.config.floatx()))
-        tape.watch(stand_ins[-1])
-        return stand_ins[-1]
-
-    with (
-        _internals.compiled_losses_through(model, note),
-        tf.GradientTape(watch_accessed_variables=False) as tape,
-    ):
-        total = model.compute_loss(batch.x, batch.y, prediction, batch.sample_weight)
-    loss_weights = tape.gradient(total, stand_ins) if stand_ins else []
-    readings = []
-    for (loss, y_true, y_pred, weights), loss_weight in zip(
-        calls, loss_weights, strict=True
-    ):
-        likelihood = likelihood_of(loss)
-        places = [place for place, leaf in enumerate(leaves) if leaf is y_pred]
-        if not places or y_pred.shape[:1] != [batch.rows]:
-            raise ValueError(
-                f"LevenbergMarquardt needs the loss {loss.name!r} to take one output "
-                f"of the model, with a row for each row of the data. {_ADVICE}"
-            )
-        reading = _reading(
-            OutputLoss(likelihood, places[0]), loss, y_true, y_pred, weights
+    weights = keras.tree.flatten(data.sample_weight)
+    if any(w is not None and np.any(np.asarray(w) < 0) for w in weights):
+        raise ValueError(
+            "LevenbergMarquardt needs sample weights of at least 0, but some are "
+            "negative. Set them to 0, or use `LBFGS`."
         )
-        readings.append(reading._replace(factors=reading.factors * scalar(loss_weight)))
-    return readings
 
 
-def _reading(
-    head: OutputLoss, loss: keras.Loss, y_true: Nest, y_pred: tf.Tensor, weights: Nest
-) -> _Reading:
-    term = Term(loss, y_true, y_pred, weights)
-    factors = scalar(term.factors())
-    divisor = None if loss.reduction == "sum" else float(term.divisor())
-    shape = y_pred.shape
-    if factors.shape.rank == 0:  # Outputs without a last axis are averaged over rows.
-        factors = tf.fill(shape[:1], factors)
-        divisor = None if divisor is None else divisor * shape[0]
-    factors = tf.reshape(
-        factors, [*factors.shape, *[1] * (shape.rank - factors.shape.rank)]
-    )
-    if not head.likelihood.has_classes:
-        factors *= factors.shape.num_elements() / shape.num_elements()
-    return _Reading(head, head.likelihood.targets(y_true, shape), factors, divisor)
+def _read_heads(
+    model: keras.Model, probe: Data
+) -> tuple[Nest, tuple[Head, ...], tf.DType]:
+    """Return the prediction's nesting, what the loss reads, and the coarsest dtype."""
+    given = model(probe.x, training=False)
+    structure = keras.tree.map_structure(lambda _: 0, given)
+    prediction = _Prediction.of(given).detached()
+    candidates = [Head(place, False) for place in range(len(prediction.outputs))]
+    candidates += [Head(place, True) for place in prediction.logits]
+    candidates = [h for h in candidates if prediction.read_by(h).dtype.is_floating]
+    tensors, y = list(map(prediction.read_by, candidates)), keras.tree.flatten(probe.y)
+    calls: dict[int, list[tuple[keras.Loss, Nest]]] = {}
+
+    def note(loss: keras.Loss, y_true: Nest, y_pred: Nest, weights: Nest) -> tf.Tensor:
+        for output in keras.tree.flatten(y_pred):
+            calls.setdefault(id(output), []).append((loss, y_true))
+        return loss(y_true, y_pred, weights)
+
+    with _internals.compiled_losses_through(model, note), tf.GradientTape() as tape:
+        tape.watch(tensors)
+        loss = whole_loss(model, probe, prediction.packed(structure))
+    heads = []
+    for head, tensor, gradient in zip(
+        candidates, tensors, tape.gradient(loss, tensors), strict=True
+    ):
+        if gradient is None:
+            continue
+        if tensor.shape[:1] != [probe.rows]:
+            raise ValueError(
+                "LevenbergMarquardt needs each output of the model to have a row for "
+                f"each row of the data. {_ADVICE}"
+            )
+        (first, y_true), *more = calls[id(prediction.outputs[head.place])]
+        for place, target in enumerate([] if head.is_attached else y):
+            if target is y_true and tf.size(target) == tf.size(tensor):
+                head = head._replace(target=place)
+        heads.append(head if more else head.of_loss(first))
+    if not heads:
+        raise ValueError(
+            "The compiled loss has no gradient with respect to the model's outputs. "
+            "Compute it with TensorFlow or Keras ops."
+        )
+    outputs = keras.tree.flatten(given)
+    dtypes = [loss.dtype, *(outputs[head.place].dtype for head in heads)]
+    return structure, tuple(heads), max(dtypes, key=epsilon)
 
 
 def read_ridge(model: keras.Model, probe: Data, layout: Layout) -> np.ndarray | None:

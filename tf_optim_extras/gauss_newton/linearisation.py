@@ -116,7 +116,7 @@ class Linearisation:
         ones, bad, columns = np.ones(plan.rows), [], np.zeros(len(point), bool)
         for part in range(plan.parts):
             rows = part_of(point, ones, ones, float(part))[0].numpy()
-            bad += _entries(plan, part)[0][~np.isfinite(rows).all(1)].tolist()
+            bad += entries_of(plan, part)[0][~np.isfinite(rows).all(1)].tolist()
             columns |= ~np.isfinite(rows).all(0)
         return BadRow(min(bad), np.flatnonzero(columns)) if bad else None
 
@@ -160,7 +160,7 @@ def completed_part(
 ) -> np.ndarray:
     """Give finite differences to a part of J where it is not finite."""
     outputs = problem.derived(flat_outputs, [len(point)])
-    entries, exist = _entries(plan, part)
+    entries, exist = entries_of(plan, part)
     factors = roots[entries] * exist
 
     def function(point: Vector) -> Vector:
@@ -174,7 +174,7 @@ def completed_part(
     return differences.completed(rows, point, function(point))
 
 
-def _entries(plan: JacobianPlan, part: int) -> tuple[np.ndarray, np.ndarray]:
+def entries_of(plan: JacobianPlan, part: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the residual behind each row of a part, and which rows are no padding."""
     entries, exist, before = [], [], 0
     for block in plan.blocks:
@@ -324,5 +324,4 @@ def _half_gradient(
     )
     if objective.ridge is None:
         return [value, product]
-    penalty = objective.ridge * trial
-    return [value + tf.reduce_sum(penalty * trial), product + penalty]
+    return [value, product + objective.ridge * trial]

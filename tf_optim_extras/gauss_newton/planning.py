@@ -17,15 +17,13 @@ from tf_optim_extras.gauss_newton.jacobians import (
 from tf_optim_extras.gauss_newton.systems import Vector
 from tf_optim_extras.problem.bounds import clipped
 from tf_optim_extras.problem.problem import Problem
-from tf_optim_extras.problem.residuals import GaussNewtonObjective
+from tf_optim_extras.problem.residuals import FEW_PASSES, GaussNewtonObjective
 from tf_optim_extras.tensors import count, nudged, scalar
 
 #: The largest Jacobian with more rows than columns that is held whole.
 WHOLE_BYTES = 2**28
 #: The size of the parts of a larger one.
 PART_BYTES = 2**25
-# Up to this many unknowns, passes by column cost no more than a pass by row.
-_FEW_COLUMNS = 8
 # Whole passes times outputs, from which the lack of rows is worth a warning.
 _SLOW = 10**5
 
@@ -179,7 +177,7 @@ def _modes(problem: Problem, size: int, rows: list[int]) -> Iterator[JacobianMod
     for vectorised in styles:
         by_row = [JacobianMode("rows", vectorised, leader) for leader in leaders]
         cheapest, *others = (JacobianMode(kind, vectorised) for kind in whole)
-        if min(unknowns, size) <= _FEW_COLUMNS or not vectorised:
+        if min(unknowns, size) <= FEW_PASSES or not vectorised:
             yield from (cheapest, *by_row)
         else:
             yield from (*by_row, cheapest)
@@ -235,7 +233,7 @@ def _warn_if_slow(known: _Structure, unknowns: int) -> None:
                 f"The Jacobian of {size:,} residuals takes {passes:,} passes over all "
                 "of them, where one could do. Pass the data in `args`, and let row i "
                 "of each block depend only on row i of the data. Give residuals on "
-                "different points a block each, in a dict."
+                "different points a tensor each, in a list or a dict."
             )
             return
 

@@ -120,6 +120,12 @@ def op_types(traced: Concrete) -> dict[tf.DType | None, set[str]]:
     return found
 
 
+def calls_others(traced: Concrete) -> bool:
+    """Whether a part of it is in another `tf.function`, or in Python."""
+    kinds = {op.type for op in traced.graph.get_operations()}
+    return any("PartitionedCall" in kind or "PyFunc" in kind for kind in kinds)
+
+
 def largest_output(traced: Concrete, ops: set[str]) -> int:
     """Return the most entries that one of these types of op gives, or 0."""
     nodes = all_nodes(traced.graph.as_graph_def(add_shapes=True)) if ops else ()

@@ -16,9 +16,13 @@ from tf_optim_extras.problem import programs
 from tf_optim_extras.tensors import scalar
 
 
-def whole_loss(model: keras.Model, data: Data) -> tf.Tensor:
-    """Return what `model.evaluate` reports for `data` as one batch."""
-    prediction = model(data.x, training=False)
+def whole_loss(model: keras.Model, data: Data, prediction: Nest = None) -> tf.Tensor:
+    """Return what `model.evaluate` reports for `data` as one batch.
+
+    A `prediction` stands in for the model's own.
+    """
+    if prediction is None:
+        prediction = model(data.x, training=False)
     parameters = inspect.signature(model.compute_loss).parameters
     options = {"training": False} if "training" in parameters else {}
     loss = model.compute_loss(data.x, data.y, prediction, data.sample_weight, **options)
@@ -82,14 +86,6 @@ class Term:
         ones = _internals.ones_with_mask(self.values)
         return self._sum(lambda *_: ones, self._weights if weighted else None)
 
-    def factors(self) -> tf.Tensor:
-        """Return what multiplies each of `values` in `total`."""
-        ones = _internals.ones_with_mask(self.values)
-        with tf.GradientTape() as tape:
-            tape.watch(ones)
-            total = self._sum(lambda *_: ones, self._weights)
-        return tape.gradient(total, ones)
-
 
 class LossParts(NamedTuple):
     """The parts of a model's loss on one batch, as float64 vectors."""
@@ -121,7 +117,11 @@ def loss_parts(model: keras.Model, batch: Data) -> LossParts:
 
 
 def share(
-    model: keras.Model, summed: tuple[bool, ...], batch: Data, totals: tf.Tensor
+    model: keras.Model,
+    summed: tuple[bool, ...],
+    batch: Data,
+    totals: tf.Tensor,
+    prediction: Nest = None,
 ) -> tf.Tensor:
     """Return the part of `whole_loss` that falls to `batch`.
 
@@ -134,6 +134,7 @@ def share(
         summed: for each of `LossParts.scalars`, whether it is a sum over rows.
         batch: some rows of the data.
         totals: the rows of the data, then `LossParts.divisors` summed over it.
+        prediction: as for `whole_loss`.
     """
     fraction = batch.rows / totals[0]
     kinds, places = iter(summed), iter(range(1, totals.shape[0]))
@@ -148,7 +149,7 @@ def share(
         return value * tf.cast(factor, value.dtype)
 
     with _internals.compiled_losses_through(model, corrected):
-        loss = whole_loss(model, batch)
+        loss = whole_loss(model, batch, prediction)
     part = loss * tf.cast(fraction, loss.dtype)
     # On a replica, Keras has divided the added losses by the number of replicas.
     replicas = tf.distribute.get_strategy().num_replicas_in_sync

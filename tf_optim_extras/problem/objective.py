@@ -68,6 +68,9 @@ class Objective:
             taken. It is lowered where it overflows, and divided out again.
     """
 
+    #: Whether `results` are the residuals of the user's function.
+    has_residuals = False
+
     def __init__(
         self,
         loss_fn: UserFunction,
@@ -147,6 +150,10 @@ class Objective:
     def forward(self, args: Args) -> Nest:
         """Run all the user's code that `local` runs, without a gradient."""
         return self.loss_fn(*args)
+
+    def results(self, args: Args) -> list[tf.Tensor]:
+        """Return what the user's code gives: the loss, or the residuals."""
+        return [_split(self.forward(args))[0]]
 
     def over_replicas(
         self, share: Callable[..., Nest], args: Args, jit_compile: bool

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tf_optim_extras import _checks, devices
 from tf_optim_extras._types import Concrete, Nest, Switch
-from tf_optim_extras.problem import gradients, programs, traces
+from tf_optim_extras.problem import gradients, mistakes, programs, traces
 from tf_optim_extras.problem.activations import plain_tanh
 from tf_optim_extras.problem.arguments import Arguments
 from tf_optim_extras.problem.bounds import Box
@@ -128,7 +128,7 @@ class Problem:
     @property
     def may_be_stale(self) -> bool:
         """Whether the user's code could have given `refresh` anything to do."""
-        fixed = self._fixed_loss and self._arguments.are_current()
+        fixed = self._fixed_loss and self.arguments.are_current()
         # A variable may hold the indices, and a fixed loss lets variables change.
         return not fixed or self._hides_bad_indices
 
@@ -146,7 +146,7 @@ class Problem:
 
     def _trace_anew(self) -> None:
         objective, layout = self.objective, self.layout
-        given = Arguments(objective.args, layout, cast=False)
+        given = Arguments(objective.args, layout)
         # A loop over replicas cannot be compiled by XLA, but each one's share can.
         compile_replicas = self._demand_xla and objective.strategy is not None
         with plain_tanh(self._layers):
@@ -163,7 +163,9 @@ class Problem:
                 "jit_compile=True needs a loss that `tf.function` can trace. Pass "
                 f'jit_compile="auto" to run it eagerly. {trace.why_not_graph}'
             )
-        self._arguments = given.with_cast(trace.cast)
+        self.arguments = given.in_form(trace.form)
+        with plain_tanh(self._layers):
+            traces.refuse_rounding(objective, self.arguments, trace)
         closure = self._fed(
             trace.closure_for_xla if self.mode == "xla" else trace.closure,
             lambda _, point, args: objective.evaluate(point, args)[0],
@@ -175,7 +177,7 @@ class Problem:
         self._evaluate: Callable[[tf.Tensor], list[tf.Tensor]] | None = None
         if trace.concrete is not None and self._hides_bad_indices and not spent:
             # Outside XLA, an index that is out of range is an error.
-            trace.concrete(layout.read(), self._arguments.tensors)
+            trace.concrete(layout.read(), self.arguments.tensors)
             self.checks += 1
 
     def _look_for_hidden_derivatives(self) -> None:
@@ -225,7 +227,7 @@ class Problem:
 
     def _fed(self, closure: Closure | None, eagerly: Callable[..., Nest]) -> Closure:
         """Give a traced function this call's `args`, or stand in for one eagerly."""
-        objective, arguments = self.objective, self._arguments
+        objective, arguments = self.objective, self.arguments
         if closure is None:
             args, layers = arguments.packed(), self._layers
 
@@ -252,7 +254,7 @@ class Problem:
         if trace.why_not_xla is None:  # It has no assertions.
             return closure
         kernel = trace.noted("guarded", lambda: _through_python(trace.concrete, terms))
-        fed = tf.nest.flatten(self._arguments.tensors, expand_composites=True)
+        fed = tf.nest.flatten(self.arguments.tensors, expand_composites=True)
         return closure if kernel is None else Closure(kernel, fed)
 
     def closure_of(
@@ -310,7 +312,7 @@ class Problem:
         def record() -> Closure:
             with plain_tanh(self._layers):
                 traced = traces.traced(
-                    bound, self.objective, specs, self.trace.cast, in_xla
+                    bound, self.objective, specs, self.arguments, in_xla
                 )
             return traces.bind(traced, self.objective)
 
@@ -346,6 +348,10 @@ class Problem:
     def _checking(self, point: np.ndarray) -> Evaluation:
         self.checks += 1
         return self._automatically(point)
+
+    def missing_data(self) -> str:
+        """Say where the data are not finite, or return no words."""
+        return mistakes.first_missing(self.arguments, self.trace.concrete)
 
     def say_if_slow(self, refusal: str | None = None) -> None:
         """Warn, once for each trace, that it runs in a slower mode than was wanted."""

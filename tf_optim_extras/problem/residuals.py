@@ -1,15 +1,22 @@
 """Losses that are sums over outputs, and so offer a Gauss-Newton matrix."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras._types import Args, Nest, UserFunction
+from tf_optim_extras.problem import programs
 from tf_optim_extras.problem.objective import LossInfo, Objective, Sums, is_per_replica
+from tf_optim_extras.problem.robust import Robust
 from tf_optim_extras.tensors import epsilon, scalar
 from tf_optim_extras.variables import Layout
+
+#: Each block's sets of residuals. A block that is in no dict has the name None.
+Blocks: TypeAlias = dict[str | None, list[tf.Tensor]]
+#: Up to this many passes over all outputs cost no more than a pass by row.
+FEW_PASSES = 8
 
 
 class Expansion(NamedTuple):
@@ -45,7 +52,7 @@ class GaussNewtonObjective(Objective):
     replica's share.
     """
 
-    #: The flat factors of an L2 penalty, which `expand` and `vjp` leave out.
+    #: The flat factors of an L2 penalty, which `expand` has in its value alone.
     ridge: np.ndarray | None = None
     #: Whether each row of outputs must depend on its own row of `args` alone.
     rows_only = False
@@ -103,108 +110,140 @@ class GaussNewtonObjective(Objective):
         return strategy.run(tf.autograph.experimental.do_not_convert(share), (args,))
 
 
-def _huber(z: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    inside = z <= 1
-    root = tf.sqrt(tf.where(inside, tf.ones_like(z), z))
-    return tf.where(inside, z, 2 * root - 1), 1 / root
-
-
-def _soft_l1(z: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    root = tf.sqrt(1 + z)
-    return 2 * z / (root + 1), 1 / root  # 2(root − 1), without the cancellation.
-
-
-def _cauchy(z: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    return tf.math.log1p(z), 1 / (1 + z)
-
-
-#: ρ(z) and ρ′(z), for a squared residual z in units of the robust scale.
-ROBUST = {"huber": _huber, "soft_l1": _soft_l1, "cauchy": _cauchy}
-
-
 class ResidualObjective(GaussNewtonObjective):
     """The loss of `least_squares`: the sum of each block's mean square.
 
-    Its outputs are the residuals. A robust loss reweights their squares.
+    A block is one tensor of residuals, or several *sets* that are pooled. The outputs
+    are the residuals, in that order. A robust loss reweights their squares.
     """
+
+    has_residuals = True
 
     def __init__(
         self,
         residual_fn: UserFunction,
         layout: Layout,
         args: Args,
-        robust: str | None = None,
-        robust_scale: float = 1.0,
+        robust: Robust | None = None,
     ) -> None:
-        identity = (residual_fn, robust, robust_scale.hex())
+        identity: tuple[object, ...] = (residual_fn, repr(robust))
+        if robust is not None and robust.scale is None:
+            #: Each block's robust scale, which the driver sets.
+            self.scales = _scales_for(layout)
+            identity += (self.scales,)
         super().__init__(residual_fn, layout, args, identity)
-        self._robust, self._unit = robust, robust_scale**2
+        self.robust = robust
+
+    def blocks(self, args: Args) -> Blocks:
+        """Return what the user's function gives."""
+        return _checked(call_user(self.loss_fn, *args))
+
+    def results(self, args: Args) -> list[tf.Tensor]:
+        return [part for sets in self.blocks(args).values() for part in sets]
 
     def outputs(self, args: Args) -> list[tf.Tensor]:
-        return list(blocks_of(call_user(self.loss_fn, *args)).values())
+        return [
+            part for sets in self.blocks(args).values() for part in self._joined(sets)
+        ]
+
+    def _joined(self, sets: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Join a block's sets, unless taking each one's Jacobian by row would pay."""
+        if len(sets) == 1 or len(sets) <= FEW_PASSES < self.layout.size:
+            return sets
+        return [tf.concat(list(map(_flat, sets)), 0)]
 
     def expand(self, args: Args) -> Expansion:
-        residuals = [scalar(tf.reshape(block, [-1])) for block in self.outputs(args)]
-        means, weights = zip(*map(self._mean_square, residuals), strict=True)
-        slopes = [w * r for w, r in zip(weights, residuals, strict=True)]
-        return Expansion(tf.add_n(means), slopes, list(weights))
+        means, slopes, weights = [], [], []
+        for index, sets in enumerate(self.blocks(args).values()):
+            parts = list(map(_flat, self._joined(sets)))
+            mean, own = self._mean_square(index, parts)
+            means.append(mean)
+            slopes += [w * r for w, r in zip(own, parts, strict=True)]
+            weights += own
+        return Expansion(tf.add_n(means), slopes, weights)
 
     def forward(self, args: Args) -> Nest:
-        return self._loss(blocks_of(call_user(self.loss_fn, *args)))
+        return self._loss(self.blocks(args))
 
     def local(self, args: Args) -> tuple[Sums, LossInfo]:
-        blocks: dict[str | None, tf.Tensor] = {}
+        blocks: Blocks = {}
 
         def loss() -> Nest:
-            blocks.update(blocks_of(call_user(self.loss_fn, *args)))
+            blocks.update(self.blocks(args))
             return self._loss(blocks)
 
         # The squares are float64 so that they cannot underflow. They are still
         # only as precise as the residuals.
         sums, info = self.differentiate(loss)
-        dtype = max((block.dtype for block in blocks.values()), key=epsilon)
-        return sums, info._replace(dtype=dtype)
+        dtypes = (part.dtype for sets in blocks.values() for part in sets)
+        return sums, info._replace(dtype=max(dtypes, key=epsilon))
 
-    def _loss(self, blocks: dict[str | None, tf.Tensor]) -> Nest:
+    def _loss(self, blocks: Blocks) -> Nest:
         """Return the loss, and its named terms."""
         means = {
-            name: self._mean_square(scalar(tf.reshape(block, [-1])))[0]
-            for name, block in blocks.items()
+            name: self._mean_square(index, list(map(_flat, sets)))[0]
+            for index, (name, sets) in enumerate(blocks.items())
         }
         terms = {name: mean for name, mean in means.items() if name is not None}
         return tf.add_n(list(means.values())), terms
 
-    def _mean_square(self, residuals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _mean_square(
+        self, index: int, parts: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Return a block's loss, and the weight of each squared residual in it."""
-        size = tf.maximum(scalar(tf.size(residuals)), 1.0)
-        squares, weights = residuals * residuals, tf.ones_like(residuals)
-        if self._robust is not None:
-            squares, weights = ROBUST[self._robust](squares / self._unit)
-            squares = squares * self._unit
-        return tf.reduce_sum(squares) / size, weights / size
+        size = tf.maximum(sum(scalar(tf.size(r)) for r in parts), 1.0)
+        if self.robust is None:
+            terms = [(r * r, tf.ones_like(r)) for r in parts]
+        else:
+            scale = self.robust.scale or self._scale(index)
+            terms = [self.robust.terms(r, scale) for r in parts]
+        total = tf.add_n([tf.reduce_sum(squares) for squares, _ in terms])
+        return total / size, [weights / size for _, weights in terms]
+
+    def _scale(self, index: int) -> tf.Tensor:
+        """Until the number of blocks is known, one scale stands for all."""
+        scales = self.scales.value()
+        return tf.reshape(tf.gather(scales, index % tf.size(scales, tf.int64)), [])
 
 
-def blocks_of(output: Nest) -> dict[str | None, tf.Tensor]:
-    """Check what a residual function returned. A lone tensor has the name None."""
+def _scales_for(layout: Layout) -> tf.Variable:
+    """Return one variable for all fits of these unknowns, which then share traces."""
+    key = "robust scales", id(layout.variables[0])
+    if (scales := programs.CACHE.get(key)) is None:
+        scales = tf.Variable(scalar([1.0]), trainable=False, shape=[None])
+    return programs.CACHE.put(key, scales, layout.variables[:1])
+
+
+def _flat(residuals: tf.Tensor) -> tf.Tensor:
+    return scalar(tf.reshape(residuals, [-1]))
+
+
+def _checked(output: Nest) -> Blocks:
+    """Check what a residual function returned."""
     if not isinstance(output, Mapping):
-        return {None: _block("The result of `residual_fn`", output)}
+        return {None: _sets("The result of `residual_fn`", output)}
     if not output:
         raise ValueError(
             "`residual_fn` returned an empty dict. It must hold at least one block."
         )
     return {
-        str(name): _block(f"The block {name!r}", block)
-        for name, block in output.items()
+        str(name): _sets(f"The block {name!r}", block) for name, block in output.items()
     }
 
 
-def _block(what: str, value: Nest) -> tf.Tensor:
+def _sets(what: str, block: Nest) -> list[tf.Tensor]:
+    if not isinstance(block, list | tuple) or not block:
+        return [_residuals(what, block)]
+    return [_residuals(f"{what}, at place {i},", part) for i, part in enumerate(block)]
+
+
+def _residuals(what: str, value: Nest) -> tf.Tensor:
     if value is None or isinstance(value, tuple | list | Mapping | str):
         raise TypeError(
-            f"{what} must be a tensor, but it is a {type(value).__name__}. "
-            "Return one tensor, as from `tf.stack`, or a dict of named tensors."
+            f"{what} must be a tensor, but it is a {type(value).__name__}. Return one "
+            "tensor, a list of tensors to pool, or a dict of named blocks."
         )
-    tensor = tf.convert_to_tensor(value)
+    tensor = scalar(value) if isinstance(value, float) else tf.convert_to_tensor(value)
     if not tensor.dtype.is_floating:
         raise TypeError(
             f"{what} must be real and floating-point, but the dtype is "

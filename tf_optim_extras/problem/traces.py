@@ -7,7 +7,8 @@ Nothing is evaluated, so no change can drown in rounding, and no weight is touch
 
 import contextlib
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,9 +17,9 @@ import tensorflow as tf
 
 from tf_optim_extras import _internals
 from tf_optim_extras._types import Args, Concrete, Nest, NodeDef
-from tf_optim_extras.data import has_pandas
-from tf_optim_extras.problem import graphs, programs
-from tf_optim_extras.problem.arguments import Arguments
+from tf_optim_extras.casts import LossyCastError
+from tf_optim_extras.problem import graphs, mistakes, programs
+from tf_optim_extras.problem.arguments import Arguments, Form
 from tf_optim_extras.problem.objective import LossInfo, Objective
 from tf_optim_extras.problem.programs import Closure, Kernel
 
@@ -44,6 +45,8 @@ _UNSTEADY = (
 _TAPE_STORAGE = {"OptionalFromValue", "EmptyTensorList"}
 
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+_ABOUT_DTYPES = re.compile(r"\b(u?int\d\d?|b?float\d*|double|half|bool)\b")
+_ABOUT_OBJECTS = re.compile(r"NumPy array|numpy type|datetime|timedelta|\bstr(ing)?\b")
 
 
 class Fingerprint(NamedTuple):
@@ -72,13 +75,15 @@ class Trace:
     """What is known of an objective. It holds no reference to the user's function."""
 
     info: LossInfo
-    cast: bool  # See `Arguments`.
+    form: Form  # Of the arguments.
     concrete: Concrete | None = None  # None if the loss runs only eagerly.
     closure: Closure | None = None
     closure_for_xla: Closure | None = None
     why_not_xla: str | None = None
     why_not_graph: str | None = None
     fingerprint: Fingerprint | None = None  # None if the loss was promised fixed.
+    #: Those in `args` that are part of the trace. The key lacks any in a list.
+    integers: list[int] = field(default_factory=list)
     #: Whether code outside TensorFlow computes a part for which it gives no gradient.
     may_be_cut: bool = False
     has_indices: bool = False
@@ -105,16 +110,18 @@ def current(
 ) -> tuple[Trace, int]:
     """Return a trace of the objective as it is now, and the evaluations spent.
 
-    `given` holds the objective's `args`, not cast. The weights are left as they were.
+    `given` holds the objective's `args`. The weights are left as they were.
     """
     if eager:
-        return _untraced(objective, given)
+        arguments = next(_accepted(objective, given))
+        _refuse_squares(objective, arguments, None)
+        return _untraced(objective, arguments), 2
     key, owners = _key(objective, given, compile_replicas)
     trace, spent = programs.CACHE.get(key), 0
     if trace is not None and trace.concrete is None:
-        seen, spent = _untraced(objective, given)
-        if (seen.info, seen.cast) != (trace.info, trace.cast):
-            trace = replace(trace, info=seen.info, cast=seen.cast, notes={})
+        seen, spent = _untraced(objective, next(_accepted(objective, given))), 2
+        if (seen.info, seen.form) != (trace.info, trace.form):
+            trace = replace(trace, info=seen.info, form=seen.form, notes={})
     elif trace is None or not _is_current(trace, objective, given, fixed_loss):
         trace, spent = _new_trace(objective, given, compile_replicas, fixed_loss)
     return programs.CACHE.put(key, trace, owners), spent
@@ -123,13 +130,17 @@ def current(
 def _is_current(
     trace: Trace, objective: Objective, given: Arguments, fixed_loss: bool
 ) -> bool:
+    arguments = given.in_form(trace.form)
     if fixed_loss or (old := trace.fingerprint) is None:
-        return fixed_loss
-    arguments = given.with_cast(trace.cast)
+        return fixed_loss and _integers(arguments) == trace.integers
     try:
         return old.matches(_fingerprint(objective, arguments, old.with_gradient))
     except Exception:  # A real error comes again, eagerly.
         return False
+
+
+def _integers(arguments: Arguments) -> list[int]:
+    return [leaf for leaf in arguments.fixed if isinstance(leaf, int)]
 
 
 def _new_trace(
@@ -140,49 +151,119 @@ def _new_trace(
     That run takes no gradient. An eager one needs many times the memory of the
     compiled loop, and TensorFlow's allocators never give back what they once held.
     """
-    _, arguments, spent = _eagerly(
-        objective, given, lambda args: objective.sketch(args, with_gradient=False)
-    )
-    outcome = _record(objective, arguments, compile_replicas, fixed_loss)
-    if not isinstance(outcome, Trace) and has_pandas(objective.args):
-        # Eagerly, arithmetic of pandas on a variable works, but cuts the gradient.
-        outcome = _record(
-            objective, given.with_cast(True), compile_replicas, fixed_loss
-        )
-    if isinstance(outcome, Trace):
-        return outcome, spent
-    seen, more = _untraced(objective, arguments)
-    return replace(seen, why_not_graph=outcome, may_be_cut=True), spent + more
+    untraceable: list[tuple[Arguments, str]] = []
+    spent = 0
+    for arguments in _accepted(objective, given):
+        outcome = _record(objective, arguments, compile_replicas, fixed_loss)
+        spent += 1
+        if isinstance(outcome, Trace):
+            _refuse_squares(objective, arguments, outcome.concrete)
+            return outcome, spent
+        untraceable.append((arguments, outcome))
+    arguments, reason = untraceable[0]
+    _refuse_squares(objective, arguments, None)
+    seen = _untraced(objective, arguments)
+    return replace(seen, why_not_graph=reason, may_be_cut=True), spent + 1
 
 
-def _untraced(objective: Objective, given: Arguments) -> tuple[Trace, int]:
+def _untraced(objective: Objective, arguments: Arguments) -> Trace:
     """Return what an eager evaluation with its gradient shows."""
     point = objective.layout.read()
-    (_, info), arguments, spent = _eagerly(
-        objective, given, lambda args: objective.evaluate(point, objective.sample(args))
-    )
+    try:
+        info = objective.evaluate(point, objective.sample(arguments.packed()))[1]
+    finally:
+        objective.layout.write(point)
     # Without a graph to look at, any float32 weight may be part of a product.
     single = any(v.dtype == tf.float32 for v in objective.layout.variables)
-    return Trace(info, arguments.cast, has_float32_products=single), spent
+    return Trace(info, arguments.form, has_float32_products=single)
 
 
-def _eagerly(
-    objective: Objective, given: Arguments, run: Callable[[Args], T]
-) -> tuple[T, Arguments, int]:
-    """Call `run(args)`, and again with arrays in the weights' dtype if that fails.
+def _accepted(objective: Objective, given: Arguments) -> Iterator[Arguments]:
+    """For each way to hold the data, yield them in the first dtypes that run eagerly.
 
-    Returns its result, the arguments that worked, and the number of calls.
+    If none does, raise the error that says most.
     """
-    start = objective.layout.read()
-    try:
-        return run(given.packed()), given, 1
-    except (TypeError, ValueError, tf.errors.InvalidArgumentError):
-        cast = given.with_cast(True)
-        if cast.signature() == given.signature():
-            raise
-        return run(cast.packed()), cast, 2
-    finally:
-        objective.layout.write(start)
+    errors: dict[bool, list[Exception]] = {True: [], False: []}
+    start, has_run = objective.layout.read(), False
+    for held in given.candidates():
+        for arguments in held:
+            try:
+                objective.sketch(arguments.packed(), with_gradient=False)
+            except Exception as error:
+                errors[arguments.form.lists].append(error)
+                continue
+            finally:
+                objective.layout.write(start)
+            has_run = True
+            yield arguments
+            break
+    if not has_run:
+        raise _most_telling(errors[True], given.in_form(Form(frames=True)))
+
+
+def _most_telling(errors: list[Exception], arguments: Arguments) -> Exception:
+    """Prefer an error that is not about dtypes, and then a cast that was refused."""
+    error = min(
+        errors,
+        key=lambda error: (
+            bool(_ABOUT_DTYPES.search(str(error))),
+            not isinstance(error, LossyCastError),
+        ),
+    )
+    others = arguments.not_numbers()
+    if others and _ABOUT_OBJECTS.search(str(error)):
+        refusal = TypeError(
+            f"The function seems to compute with {' or '.join(others)}, which holds no "
+            "numbers. Convert it first. For dates, subtract the first and divide by a "
+            'unit, such as `np.timedelta64(1, "D")`.'
+        )
+        refusal.__cause__ = error
+        return refusal
+    return error
+
+
+def _refuse_squares(
+    objective: Objective, arguments: Arguments, concrete: Concrete | None
+) -> None:
+    """Raise if the loss broadcasts a column against a vector by mistake."""
+    if objective.strategy is not None:
+        return
+    if concrete is not None and mistakes.may_broadcast(concrete):
+        graph, _, outputs = forward_graph(objective, arguments)
+        mistakes.refuse_squares(graph, outputs, objective.has_residuals)
+    if objective.has_residuals and (concrete is None or graphs.calls_others(concrete)):
+        blocks = objective.results(arguments.packed())
+        mistakes.refuse_square_blocks(blocks, arguments.tensors)
+
+
+def refuse_rounding(objective: Objective, arguments: Arguments, trace: Trace) -> None:
+    """Raise if the loss itself rounds data to a float32 that destroys them."""
+    in_float32 = any(v.dtype == tf.float32 for v in objective.layout.variables)
+    if not in_float32 or trace.concrete is None or objective.strategy is not None:
+        return
+
+    def rounded() -> list[bool]:
+        inputs = forward_graph(objective, arguments)[1]
+        return [isinstance(t, tf.Tensor) and mistakes.is_rounded(t) for t in inputs]
+
+    for place, error in mistakes.fragile(arguments).items():
+        if trace.noted("rounded", rounded)[place]:
+            raise error
+
+
+def forward_graph(
+    objective: Objective, arguments: Arguments
+) -> tuple[tf.Graph, list[tf.Tensor], list[tf.Tensor]]:
+    """Return a graph of `objective.results` to look at, its inputs and its outputs."""
+    inputs = []
+
+    def call(fed: list[tf.Tensor]) -> list[tf.Tensor]:
+        inputs[:] = fed
+        return objective.results(arguments.packed(fed))
+
+    graph, outputs = _graph_of(call, arguments.tensors)
+    graphs.release(graph.as_graph_def())
+    return graph, inputs, outputs
 
 
 def _key(
@@ -202,7 +283,7 @@ def _record(
     objective: Objective, arguments: Arguments, compile_replicas: bool, fixed_loss: bool
 ) -> Trace | str:
     """Return the objective's trace, or the reason why it has none."""
-    learned, cast = [], arguments.cast
+    learned = []
 
     def evaluate(objective: Objective, point: tf.Tensor, args: Args) -> list[tf.Tensor]:
         found, info = objective.evaluate(point, args, compile_replicas)
@@ -212,7 +293,7 @@ def _record(
     point = tf.TensorSpec([objective.layout.size], objective.layout.dtype)
     try:
         before = None if fixed_loss else _fingerprint(objective, arguments)
-        concrete = traced(evaluate, objective, [point], cast)
+        concrete = traced(evaluate, objective, [point], arguments)
         if before is not None and not before.collective:
             after = _fingerprint(objective, arguments, before.with_gradient)
             if not after.has_the_values_of(before):
@@ -226,16 +307,17 @@ def _record(
     if ops & _TAPE_STORAGE and objective.strategy is None:
         # If this fails, so will compiling, which then says why.
         with contextlib.suppress(Exception):
-            again = traced(evaluate, objective, [point], cast, xla=True)
+            again = traced(evaluate, objective, [point], arguments, xla=True)
             for_xla = bind(again, objective)
     return Trace(
         info,
-        cast,
+        arguments.form,
         concrete,
         closure,
         for_xla,
         "XLA would skip the assertions in it" if ops & _ASSERTIONS else None,
         fingerprint=before,
+        integers=_integers(arguments),
         may_be_cut=not ops.isdisjoint(_PYTHON_OPS) and not _has_own_gradient(concrete),
         has_indices=any(op.startswith(_INDEXING) for op in ops),
         has_products=any(op.startswith(_PRODUCTS) for op in ops),
@@ -272,11 +354,10 @@ def traced(
     function: Callable[..., Nest],
     objective: Objective,
     specs: Sequence[tf.TensorSpec],
-    cast: bool,
+    arguments: Arguments,
     xla: bool = False,
 ) -> Concrete:
     """Trace `function(objective, *tensors, args)`, with the fed `args` as a list."""
-    arguments = Arguments(objective.args, objective.layout, cast)
 
     def call(*inputs: Nest) -> Nest:
         return function(objective, *inputs[:-1], arguments.packed(inputs[-1]))

@@ -19,6 +19,7 @@ import tensorflow as tf
 from tf_optim_extras import _checks, devices
 from tf_optim_extras._types import Switch, Variable, VariableBounds
 from tf_optim_extras.data import Data
+from tf_optim_extras.problem.batches import SplitLoss
 from tf_optim_extras.problem.bounds import box_of, moved_into
 from tf_optim_extras.problem.objective import Objective
 from tf_optim_extras.problem.problem import Problem
@@ -202,6 +203,7 @@ class Training(NamedTuple):
     model: keras.Model
     data: Data
     batch_size: int
+    split: SplitLoss | None
 
 
 class Task(NamedTuple):
