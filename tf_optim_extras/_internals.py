@@ -87,6 +87,15 @@ def trained_variables(optimizer: Optimizer) -> list[Variable]:
     return list(optimizer._trainable_variables)
 
 
+def slots_of(optimizer: Optimizer) -> Iterator[tuple[int, keras.Variable]]:
+    """Yield the variables that are kept for one trained variable, with its place."""
+    trained = vars(optimizer).get("_trainable_variables", [])
+    for name, held in vars(optimizer).items():
+        is_slots = isinstance(held, list) and len(held) == len(trained)
+        if is_slots and name not in ("_trainable_variables", "_variables"):
+            yield from (x for x in enumerate(held) if isinstance(x[1], keras.Variable))
+
+
 def logits_of(tensor: tf.Tensor) -> tf.Tensor | None:
     """Return the logits that Keras has attached to a sigmoid or softmax."""
     return getattr(tensor, "_keras_logits", None)

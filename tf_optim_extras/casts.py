@@ -14,8 +14,8 @@ class LossyCastError(ValueError):
     """Data would not survive float32."""
 
 
-def is_out_of_range(values: ArrayLike, dtype: DTypeLike) -> bool:
-    """Whether `dtype` overflows on some of the values, or makes all of them 0."""
+def overflows(values: ArrayLike, dtype: DTypeLike) -> bool:
+    """Whether some of the values are too large for `dtype`."""
     values, dtype = np.asarray(values), np.dtype(dtype)
     if values.dtype.kind not in "iuf" or np.can_cast(values.dtype, dtype):
         return False
@@ -23,8 +23,13 @@ def is_out_of_range(values: ArrayLike, dtype: DTypeLike) -> bool:
         cast = values.astype(dtype)
     if dtype.kind in "iu":
         return not np.array_equal(cast, values)
-    overflows = np.any(np.isfinite(values) & ~np.isfinite(cast))
-    return bool(overflows or (values.any() and not cast.any()))
+    return bool(np.any(np.isfinite(values) & ~np.isfinite(cast)))
+
+
+def is_out_of_range(values: np.ndarray, dtype: DTypeLike) -> bool:
+    """Whether `dtype` overflows on some of the values, or makes all of them 0."""
+    with np.errstate(all="ignore"):
+        return overflows(values, dtype) or values.any() > values.astype(dtype).any()
 
 
 def harm_of_float32(values: ArrayLike) -> str | None:

@@ -1,7 +1,7 @@
 """The variables in whatever the user passed, and their places in one vector."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
@@ -138,6 +138,40 @@ def collect(source: Nest, argument: str) -> list[Variable]:
 def collect_all(source: Nest, argument: str) -> list[Variable]:
     """Return all variables, in an order that freezing a layer does not change."""
     return _distinct(source, argument, frozen=True)
+
+
+def keys_in(source: Nest) -> dict[int, str]:
+    """Return the keys and attributes that lead to each variable, by its backing's id.
+
+    Places in lists are left out, and so is all that is inside a Keras layer.
+    """
+    keys: dict[int, str] = {}
+    seen: set[int] = set()
+
+    def visit(item: Nest, path: tuple[str, ...]) -> None:
+        if id(item) in seen:
+            return
+        seen.add(id(item))
+        if isinstance(item, Variable) or hasattr(item, "trainable_weights"):
+            for variable in [item] if isinstance(item, Variable) else item.variables:
+                keys.setdefault(id(backing(variable)), "/".join(path))
+        elif isinstance(item, list | tuple) and not hasattr(item, "_fields"):
+            for part in item:
+                visit(part, path)
+        else:
+            for name, part in sorted(_named_parts(item), key=lambda pair: pair[0]):
+                visit(part, (*path, name))
+
+    visit(source, ())
+    return keys
+
+
+def _named_parts(item: Nest) -> list[tuple[str, Nest]]:
+    if hasattr(item, "_asdict"):
+        item = item._asdict()
+    elif isinstance(item, tf.Module) or hasattr(type(item), "trainable_variables"):
+        item = {k: v for k, v in vars(item).items() if not k.startswith("_self_")}
+    return [(str(k), v) for k, v in item.items()] if isinstance(item, Mapping) else []
 
 
 def layers_in(source: Nest) -> list[keras.Layer]:

@@ -9,6 +9,7 @@ import scipy.optimize
 import scipy.stats
 import tensorflow as tf
 
+import tf_optim_extras as toe
 from tests.fitting.aids import at, linear, newton_logistic
 
 pytestmark = pytest.mark.slow
@@ -62,16 +63,68 @@ def outliers(rng):
     return at(best, linear, X, y, robust="soft_l1", robust_scale=0.1)
 
 
+def sets(w, x, y):
+    return list(blocks(w, x, y).values())
+
+
+def pooled_sets_of_unequal_noise(rng):
+    y = rng.normal(X @ TRUTH, np.repeat([1, 0.05], [60, 240]))
+    return at(np.linalg.lstsq(X, y)[0], sets, X, y, kind="residuals")
+
+
+def weighted(w, x, y, weights):
+    return weights * linear(w, x, y)
+
+
+def weighted_rows_most_of_weight_zero(rng):
+    sigmas = rng.uniform(0.1, 3, len(X))
+    y, weights = rng.normal(X @ TRUTH, sigmas), (np.arange(len(X)) < 20) / sigmas
+    best = np.linalg.lstsq(weights[:, None] * X, weights * y)[0]
+    return at(best, weighted, X, y, weights, kind="residuals")
+
+
+UNKNOWNS = tf.Variable(TRUTH)
+
+
+def in_units(x, y, unit):
+    return unit * linear(UNKNOWNS, x, y)
+
+
+def robust_fit(rng, robust, rows):
+    """The default scale is ours to find, so this fit is not SciPy's."""
+    y = X[:rows] @ TRUTH + 0.1 * rng.standard_t(2, rows)
+    options = {"args": (X[:rows], y, 10 ** rng.uniform(-9, 9)), "robust": robust}
+    UNKNOWNS.assign(np.ones(3))
+    result = toe.least_squares(in_units, UNKNOWNS, fixed_loss=True, **options)
+    assert result.success, result
+    return toe.covariance(in_units, UNKNOWNS, kind="residuals", **options)
+
+
+def huber_in_any_unit(rng):
+    return robust_fit(rng, "huber", 100)
+
+
+def cauchy_on_few_rows(rng):
+    return robust_fit(rng, "cauchy", 20)
+
+
 @pytest.mark.parametrize(
-    "fit", [few_points_on_a_curve, logistic, blocks_of_unequal_size_and_noise, outliers]
+    "fit",
+    [
+        *(few_points_on_a_curve, logistic, blocks_of_unequal_size_and_noise, outliers),
+        *(pooled_sets_of_unequal_noise, weighted_rows_most_of_weight_zero),
+        *(huber_in_any_unit, cauchy_on_few_rows),
+    ],
 )
 def test_intervals_cover_the_truth(fit, whole):
-    rng, hits, sets = np.random.default_rng(1), [], 300 if whole else 40
-    for _ in range(sets):
+    rng, hits, count = np.random.default_rng(1), [], 300 if whole else 40
+    for _ in range(count):
         found = fit(rng)
         widths = scipy.stats.t.ppf((1 + LEVELS) / 2, found.degrees_of_freedom)
         misses = np.abs(found.values - TRUTH) / found.standard_errors
         hits.append(misses[:, None] < widths)
     shares = np.mean(hits, (0, 1))
     print(fit.__name__, shares)
-    assert (np.abs(shares - LEVELS) < 2.5 * np.sqrt(LEVELS * (1 - LEVELS) / sets)).all()
+    assert (
+        np.abs(shares - LEVELS) < 2.5 * np.sqrt(LEVELS * (1 - LEVELS) / count)
+    ).all()

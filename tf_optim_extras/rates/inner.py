@@ -100,7 +100,11 @@ def twin(optimizer: Optimizer, attributes: Mapping[str, object]) -> Optimizer:
 def with_rate_factors(
     optimizer: Optimizer, factor: Callable[[int], tf.Tensor]
 ) -> Optimizer:
-    """Return a twin that multiplies the rate of the variable at i by `factor(i)`."""
+    """Return a twin that multiplies the rate of the variable at i by `factor(i)`.
+
+    A factor of 0 holds the variable still, whatever velocity it has gathered.
+    """
+    coasts = not _stops_with_its_rate(optimizer)
 
     def scaled(rate: TensorLike, variable: Variable) -> tf.Tensor:
         rate = tf.convert_to_tensor(rate, dtype_hint=keras.config.floatx())
@@ -116,13 +120,25 @@ def with_rate_factors(
         gradient: Gradient, variable: Variable, learning_rate: TensorLike
     ) -> None:
         rate = scaled(learning_rate, variable)
+        before = tf.identity(variable) if coasts else None
         only_for(variable).update_step(gradient, variable, rate)
+        if coasts:
+            is_held = factor(index_of(optimizer, variable)) == 0
+            optimizer.assign(variable, tf.where(is_held, before, variable))
 
     def decay(variables: Sequence[Variable]) -> None:
         for variable in variables:
             only_for(variable)._apply_weight_decay([variable])
 
     return twin(optimizer, {"update_step": update_step, "_apply_weight_decay": decay})
+
+
+def _stops_with_its_rate(optimizer: Optimizer) -> bool:
+    """Whether each update is known to be a multiple of the present rate."""
+    kinds = keras.optimizers
+    if type(optimizer) in (kinds.SGD, kinds.RMSprop):
+        return optimizer.momentum == 0
+    return type(optimizer) in (kinds.Adam, kinds.AdamW, kinds.Adagrad, kinds.Nadam)
 
 
 def has_stepped(optimizer: Optimizer) -> bool:

@@ -15,8 +15,8 @@ class MomentumVariable(keras.Variable):
     cannot answer. This says no: with a value of 0, their other path is right too.
     """
 
-    #: Whether an optimizer has used it.
-    was_read = False
+    #: How often its value has been asked for, and whether a training step has.
+    reads, was_read = 0, False
 
     def __init__(self, value: float, dtype: str) -> None:
         start = tf.constant(value, dtype)
@@ -26,11 +26,11 @@ class MomentumVariable(keras.Variable):
         """Return the shortest decimal that rounds to it: 0.9, not 0.89999998."""
         return float(str(self.numpy()))
 
-    def __tf_tensor__(
-        self, dtype: tf.DType | None = None, name: str | None = None
-    ) -> tf.Tensor:
-        self.was_read = True
-        return super().__tf_tensor__(dtype, name)
+    @property
+    def value(self) -> tf.Variable:
+        """The variable behind it, through which all arithmetic goes."""
+        self.reads += 1
+        return super().value
 
     def __eq__(self, other: object) -> bool | tf.Tensor:
         return False if _is_zero(other) else super().__eq__(other)

@@ -17,6 +17,8 @@ into one further entry.
 | | With `momentum`: `momentum`, `momentum_table`, `momentum_plan` |
 | the solvers | the fields of their state: those in `_FIRST_RELEASED`, then any others |
 
+Since 3, a built optimizer also saves the `roster` of `refitting`.
+
 To change the format, raise `FORMAT_VERSION` and add a migration. Released entries
 keep their name and shape.
 """
@@ -29,7 +31,7 @@ import numpy as np
 
 from tf_optim_extras._types import Config, Entries
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 #: The saved `max_grad_norm` while the constructor's holds.
 UNCHANGED = -1.0
@@ -127,7 +129,12 @@ def _to_format_2(kind: str, entries: Entries) -> Entries:
 
 
 #: For each older version, what turns a kind's entries into those of the next.
-MIGRATIONS: dict[int, Callable[[str, Entries], Entries]] = {1: _to_format_2}
+MIGRATIONS: dict[int, Callable[[str, Entries], Entries]] = {
+    1: _to_format_2,
+    2: lambda kind, entries: (
+        entries
+    ),  # Without a roster, the variables must be the same.
+}
 
 
 def migrated(kind: str, entries: Entries, version: int) -> Entries:

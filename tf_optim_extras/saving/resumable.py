@@ -10,9 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras import _checks, devices
+from tf_optim_extras import _checks, casts, devices
 from tf_optim_extras._types import Entries, KerasStore, Nest, Optimizer, Variable
-from tf_optim_extras.saving import formats
+from tf_optim_extras.saving import formats, refitting
 from tf_optim_extras.saving.formats import FORMAT_VERSION, migrated
 from tf_optim_extras.variables import backing
 
@@ -92,6 +92,10 @@ class ResumableOptimizer(keras.optimizers.Optimizer, tf.train.experimental.Pytho
         ledger = self._ledger
         before = self._state_by_name()
         with tf.init_scope():
+            factors = before.get(refitting.FACTORS)
+            if ledger.held and factors is not None and factors.shape[0]:
+                # They are those of the saved variables, so they are fitted too.
+                ledger.held[refitting.FACTORS] = factors.numpy()
             with contextlib.ExitStack() as stack:
                 if variables := list(variables):
                     stack.enter_context(devices.beside(backing(variables[0])))
@@ -112,8 +116,12 @@ class ResumableOptimizer(keras.optimizers.Optimizer, tf.train.experimental.Pytho
 
     def _restore_held(self, held: Entries) -> None:
         state = self._state_by_name()
+        # The others have been loaded, and may have been changed since.
+        fresh = {k: v for k, v in state.items() if k in self._ledger.from_build}
+        if refitting.FACTORS in held:
+            fresh[refitting.FACTORS] = state[refitting.FACTORS]
         try:
-            self._restore(held, {name: state[name] for name in self._ledger.from_build})
+            self._restore(fitted(self, held, fresh), fresh)
         except MisfitError as error:
             _checks.warn(
                 f"{error} The optimizer keeps the saved count of steps and rate, and "
@@ -144,6 +152,8 @@ class ResumableOptimizer(keras.optimizers.Optimizer, tf.train.experimental.Pytho
         self._warn_if_state_is_out_of_reach()
         held, state = self._ledger.held, self._state_by_name()
         entries = {name: v.numpy() for name, v in state.items()} | (held or {})
+        if self.built:
+            entries[refitting.ENTRY] = refitting.Roster.of(self, state).entry()
         entries["format_version"] = np.int64(FORMAT_VERSION)
         entries["kind"] = np.frombuffer(self._kind.encode(), np.uint8)
         entries["built"] = np.int64(self.built or held is not None)
@@ -196,7 +206,7 @@ class ResumableOptimizer(keras.optimizers.Optimizer, tf.train.experimental.Pytho
             saved = self._state_after_build() | saved
         if saved_built and not self.built:
             held = {name: saved.pop(name) for name in saved.keys() - state.keys()}
-        write = checked_writer(self._kind, saved, state)
+        write = checked_writer(self._kind, fitted(self, saved, state), state)
 
         def load() -> None:
             write()
@@ -237,6 +247,25 @@ class ResumableOptimizer(keras.optimizers.Optimizer, tf.train.experimental.Pytho
         checked_writer(self._kind, saved, state)()
 
 
+def fitted(
+    optimizer: Optimizer, saved: Entries, state: Mapping[str, Variable]
+) -> Entries:
+    """Return saved entries for `state`, allowing for layers that have been frozen."""
+    roster = saved.get(refitting.ENTRY)
+    saved = {name: value for name, value in saved.items() if name != refitting.ENTRY}
+    if roster is None:
+        return saved
+    before, now = refitting.Roster.read(roster), refitting.Roster.of(optimizer, state)
+    sources = refitting.sources(before, now)
+    if sources is None:
+        return saved
+    if isinstance(optimizer, ResumableOptimizer):
+        blank = optimizer._state_after_build()
+    else:
+        blank = {name: state[name].numpy() for name in now.owners}
+    return refitting.refitted(saved, before, now, sources, list(state), blank) or saved
+
+
 def checked_writer(
     kind: str, saved: Entries, state: Mapping[str, Variable]
 ) -> Callable[[], None]:
@@ -252,6 +281,12 @@ def checked_writer(
             raise MisfitError(
                 f"The saved {kind} state does not fit: its `{name}`{known_as} is "
                 f"{found}, but this optimizer's is {expected}."
+            )
+        dtype = tf.as_dtype(state[name].dtype)
+        if casts.overflows(saved[name], dtype.as_numpy_dtype):
+            raise MisfitError(
+                f"The saved {kind} state does not fit: its `{name}` is beyond the "
+                f"range of {dtype.name}."
             )
 
     def write() -> None:
@@ -294,7 +329,10 @@ def parts(optimizer: Optimizer) -> list[Optimizer]:
 def entries_of(part: Optimizer) -> Entries:
     """Return the state of one of `parts`."""
     if not isinstance(part, ResumableOptimizer):
-        return {name: variable.numpy() for name, variable in _own(part).items()}
+        own = {name: variable.numpy() for name, variable in _own(part).items()}
+        if part.built:
+            own[refitting.ENTRY] = refitting.Roster.of(part, _own(part)).entry()
+        return own
     entries: Entries = {}
     part.save_own_variables(entries)
     return entries
@@ -304,7 +342,8 @@ def loader(part: Optimizer, entries: Entries) -> Callable[[], None]:
     """Return a call that loads what `entries_of` gave, or raise `MisfitError`."""
     if isinstance(part, ResumableOptimizer):
         return part._loader(entries)
-    return checked_writer(type(part).__name__, entries, _own(part))
+    state = _own(part)
+    return checked_writer(type(part).__name__, fitted(part, entries, state), state)
 
 
 def _inside(optimizer: Optimizer) -> list[Optimizer]:

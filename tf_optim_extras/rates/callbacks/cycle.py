@@ -93,7 +93,11 @@ class CycleRun:
         own_step = self._model.train_step
 
         def train_step(data: Nest) -> Logs:
+            momentum = self.momentum
+            reads = 0 if momentum is None else momentum.reads
             logs = own_step(data)
+            if momentum is not None and momentum.reads > reads:
+                momentum.was_read = True
             for control in self._controls:
                 control.advance(tf.constant(True))
             self.in_step = True

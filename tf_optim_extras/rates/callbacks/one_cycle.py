@@ -1,5 +1,7 @@
 """The one-cycle policy as a callback that counts its own steps."""
 
+import math
+
 import keras
 import numpy as np
 
@@ -25,7 +27,7 @@ class OneCycleScheduler(OptimizerCallback):
 
     Each `fit` is a new cycle over the epochs that it has left, unless it resumes
     one: through `BackupAndRestore`, or with `initial_epoch` and an optimizer that
-    was saved at that epoch of the same cycle.
+    stopped at or next to that epoch of a cycle with the same end.
 
     Args:
         maximal_learning_rate: The rate at the peak, such as a range test's `peak`.
@@ -87,7 +89,9 @@ class OneCycleScheduler(OptimizerCallback):
         if not self.params.get("steps") or self.params.get("epochs") is None:
             raise ValueError(
                 f"{_NAME} needs to know the length of the run, but the data does not "
-                "say how many batches it has. Pass `steps_per_epoch` to `fit`."
+                "say how many batches it has. Pass `steps_per_epoch` to `fit`, and "
+                "make the data endless with `.repeat()`, or Keras leaves every second "
+                "epoch empty. Or use `tf.data.experimental.assert_cardinality`."
             )
         self._first_epoch = _internals.running_fit(self.model).get("initial_epoch", 0)
         self._run = self._override = None
@@ -101,8 +105,8 @@ class OneCycleScheduler(OptimizerCallback):
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         """Make sure that the coming step follows the cycle."""
         run = self._run
-        if run is None and self._first_epoch and self._resumes():
-            self._first_epoch = 0
+        if run is None and self._first_epoch:
+            self._first_epoch = self._start_of_cycle()
         if run is not None and self._new_epoch:
             self._notice_rivals(run)
         recompiled = self._override is not None and not self._override.is_in_place()
@@ -146,22 +150,43 @@ class OneCycleScheduler(OptimizerCallback):
     def _position(self, batch: int) -> int:
         return (self._epoch - self._first_epoch) * self.params["steps"] + batch
 
-    def _make_run(self, first_epoch: int, with_momentum: bool) -> CycleRun:
-        control = HostRate(self._target(), _NAME)
+    def _cycle(self, first_epoch: int, control: HostRate) -> OneCycleLearningRate:
         batches = (self.params["epochs"] - first_epoch) * self.params["steps"]
         total = max(batches // control.steps_per_update, 1)
         arguments: Config = self._arguments | {"total_steps": total}
-        cycle = OneCycleLearningRate(**arguments)
-        steps, momenta = np.arange(total), None
+        return OneCycleLearningRate(**arguments)
+
+    def _make_run(self, with_momentum: bool) -> CycleRun:
+        control = HostRate(self._target(), _NAME)
+        cycle = self._cycle(self._first_epoch, control)
+        steps, momenta = np.arange(cycle.total_steps), None
         if with_momentum and self._momenta is not None:
             momenta = cycle.momentum(*self._momenta)(steps)
         return CycleRun(self.model, control, cycle(steps), momenta)
 
-    def _resumes(self) -> bool:
-        """Whether the optimizer has stopped at this epoch of a cycle over all."""
-        whole = self._make_run(0, with_momentum=False)
-        stepped = whole.control.count() > 0
-        return stepped and whole.holds_rate_of(self._epoch * self.params["steps"])
+    def _start_of_cycle(self) -> int:
+        """Return the epoch at which the cycle began that the optimizer is partway in.
+
+        A file of a stock optimizer holds no more of it than the count and the rate.
+        But only its own cycle has that rate, in all its digits, next to this epoch.
+        A rate that others have too, as the last or a round one, needs the count also.
+        """
+        control, steps = HostRate(self._target(), _NAME), self.params["steps"]
+        held, count = control.optimizer.learning_rate.numpy(), control.count()
+        is_round = held == held.dtype.type(f"{held:.3e}")
+        found = [(True, True, math.inf, self._first_epoch)]
+        for first in range(self._first_epoch + 1 if count else 0):
+            cycle, due = self._cycle(first, control), (self._epoch - first) * steps
+            batches = np.arange(max(due - steps + 1, 1), due + steps)
+            updates = batches // control.steps_per_update
+            rates = np.asarray(cycle(np.r_[updates, cycle.total_steps - 1]), held.dtype)
+            *same, is_last = np.isclose(rates, held, rtol=1e-12, atol=0)
+            for batch, update in zip(batches[same], updates[same], strict=True):
+                if is_last and batch != due:  # That cycle is over.
+                    continue
+                if update == count or (update < count and not (is_round or is_last)):
+                    found.append((False, update != count, abs(batch - due), first))
+        return min(found)[-1]
 
     def _attach(self) -> CycleRun:
         layers, in_fit = chain(self._target()), bool(_internals.running_fit(self.model))
@@ -174,7 +199,7 @@ class OneCycleScheduler(OptimizerCallback):
             self._say_no_momentum(obstacle)
         if self._override is not None:
             self._override.close()
-        self._run = self._make_run(self._first_epoch, with_momentum=not obstacle)
+        self._run = self._make_run(with_momentum=not obstacle)
         self._run.start()
         self._override = (
             TrainFunctionOverride(self.model, self._run.changes) if in_fit else None
