@@ -58,16 +58,19 @@ def save_state(
     >>> toe.save_state("run.weights.h5", x, optimizer)
     """
     target, found, optimizer = _arguments("save_state", path, variables, optimizer)
-    with _replacing(target) as scratch, h5py.File(scratch, "w") as file:
+    # From this version on, HDF5 has checksums for its own structures.
+    with _replacing(target) as scratch, h5py.File(scratch, "w", libver="v108") as file:
         file.attrs[_FORMAT_KEY] = _FORMAT
         for place, (variable, label) in enumerate(_labelled(variables, found)):
             entry = _write(file, f"variables/{place}", backing(variable).numpy())
-            entry.attrs["name"] = _checks.describe_variable(variable)
-            entry.attrs["keys"], entry.attrs["own_name"] = label
+            texts = _checks.describe_variable(variable), *label
+            entry.attrs.update(
+                zip(("name", "keys", "own_name"), map(_bytes, texts), strict=True)
+            )
         if optimizer is None:
             return
         group = file.create_group("optimizer")
-        group.attrs["class"] = type(optimizer).__name__
+        group.attrs["class"] = _bytes(type(optimizer).__name__)
         if optimizer.built:
             _write(group, "trained", _places(optimizer, found))
         for place, part in enumerate(resumable.parts(optimizer)):
@@ -171,6 +174,15 @@ def _give_access_of(old: os.stat_result, path: pathlib.Path) -> None:
     path.chmod(mode)
 
 
+def _bytes(text: str) -> np.bytes_:
+    """Text of variable length has no checksum, and HDF5 can hang if it is damaged."""
+    return np.bytes_(text.encode())
+
+
+def _text(entry: h5py.HLObject, attribute: str) -> str:
+    return tf.compat.as_str(entry.attrs[attribute])
+
+
 def _write(group: h5py.Group, name: str, value: ArrayLike) -> h5py.Dataset:
     array = np.asarray(value)
     array = array.astype("float32") if array.dtype.name == "bfloat16" else array
@@ -217,8 +229,8 @@ def _in_saved_order(
         )
     if file.attrs[_FORMAT_KEY] < _FORMAT:
         return found
-    attributes = [group[str(place)].attrs for place in range(len(found))]
-    saved = [(each["keys"], each["own_name"]) for each in attributes]
+    entries = [group[str(place)] for place in range(len(found))]
+    saved = [(_text(entry, "keys"), _text(entry, "own_name")) for entry in entries]
     present = _labelled(variables, found)
     for depth in (2, 1):
         queues = collections.defaultdict(list)
@@ -275,7 +287,7 @@ def _read_variables(group: h5py.Group, found: list[Variable]) -> list[np.ndarray
         alike = floats or entry.dtype.kind == np.dtype(dtype).kind
         if not (alike and target.shape.is_compatible_with(entry.shape)):
             raise ValueError(
-                f"Variable {place} of the file is {entry.attrs['name']} "
+                f"Variable {place} of the file is {_text(entry, 'name')} "
                 f"({entry.dtype}), but that of `variables` is "
                 f"{_checks.describe_variable(variable)} ({target.dtype.name}). "
                 f"{_OTHER_VARIABLES}"
@@ -295,7 +307,7 @@ def _read_optimizer(
 ) -> list[Callable[[], None]]:
     """Check the optimizer's state, and return the calls that will write it."""
     name = type(optimizer).__name__
-    saved = file["optimizer"].attrs["class"] if "optimizer" in file else "no optimizer"
+    saved = _text(file["optimizer"], "class") if "optimizer" in file else "no optimizer"
     if saved != name:
         raise ValueError(
             f"The file was saved with {saved}, but `optimizer` is a {name}. "
