@@ -299,6 +299,17 @@ class Columns(dict[Hashable, np.ndarray]):
         return self[name]
 
 
+class _Times(np.ndarray):
+    """Dates or durations, which TensorFlow would read in whatever unit they have."""
+
+    def __tf_tensor__(
+        self, dtype: tf.DType | None = None, name: str | None = None
+    ) -> tf.Tensor:
+        if self.dtype.kind in "mM":
+            raise TypeError(f"An array of {self.dtype} has no unit.")
+        return tf.convert_to_tensor(np.asarray(self), dtype)
+
+
 def with_arrays(nest: Nest) -> Nest:
     """Return a nest with an array for each list or tuple of numbers."""
     if type(nest) is dict:
@@ -342,7 +353,7 @@ def _as_numbers(array: np.ndarray) -> np.ndarray:
     kinds = numbers.Real | decimal.Decimal | None
     if array.dtype == object and all(isinstance(v, kinds) for v in array.flat):
         return array.astype(np.float64)
-    return array
+    return array.view(_Times) if array.dtype.kind in "mM" else array
 
 
 def _array(part: Nest, name: str) -> np.ndarray:

@@ -153,13 +153,21 @@ MEAN = tf.Variable(Y.mean())
 SQUARES = keras.losses.MeanSquaredError(dtype="float64")
 
 
+def over_the_length(y):
+    return tf.reduce_sum((y - MEAN) ** 2) / (2 * len(y))
+
+
+def times_the_length(y):
+    return len(y) / 2 * tf.reduce_mean((y - MEAN) ** 2)
+
+
 @pytest.mark.filterwarnings("ignore:The loss runs eagerly")
 @pytest.mark.parametrize(
     "fn",
     [
         lambda y: tf.reduce_mean(0.5 * (y - MEAN) ** 2),
         lambda y: -tf.reduce_mean(-((Y - MEAN) ** 2)) / 2 + 7,
-        lambda y: tf.reduce_sum((y - MEAN) ** 2) / (2 * len(y)),
+        over_the_length,
         lambda y: 1 / 60 * tf.reduce_sum((y - MEAN) ** 2) + tf.reduce_sum(MEAN**2),
         lambda y: SQUARES(y[:, None], MEAN + 0 * y[:, None]),
         lambda y: np.mean((y.numpy() - MEAN.numpy()) ** 2),
@@ -174,7 +182,7 @@ def test_a_mean_likelihood_is_refused(fn):
 @pytest.mark.parametrize(
     ("fn", "sigma"),
     [
-        (lambda y: len(y) / 2 * tf.reduce_mean((y - MEAN) ** 2), 1),
+        (times_the_length, 1),
         (lambda y: tf.reduce_sum((y - MEAN) ** 2) / (2 * 3**2), 3),
         (lambda y: 30 * tf.math.log(tf.reduce_mean((y - MEAN) ** 2)), Y.std()),
         (lambda y: tf.reduce_sum(tf.reduce_mean((y[:, None] - MEAN) ** 2, 1)) / 2, 1),

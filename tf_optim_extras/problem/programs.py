@@ -73,6 +73,12 @@ def own_scope() -> AbstractContextManager[object]:
     return tf.compat.v1.variable_scope(scope, auxiliary_name_scope=False)
 
 
+def needs_autograph(error: TypeError) -> bool:
+    """Whether Python branched or looped on a tensor, or asked for its `len`."""
+    is_operator = isinstance(error, tf.errors.OperatorNotAllowedInGraphError)
+    return is_operator or "len is not well defined" in str(error)
+
+
 def trace(function: Callable[..., Nest], *specs: Nest, xla: bool = False) -> Concrete:
     """Trace `function`. AutoGraph is slow, so it is used only where needed."""
 
@@ -83,7 +89,9 @@ def trace(function: Callable[..., Nest], *specs: Nest, xla: bool = False) -> Con
     wrap = functools.partial(tf.function, call, jit_compile=xla or None)
     try:
         return wrap(autograph=False).get_concrete_function(*specs)
-    except tf.errors.OperatorNotAllowedInGraphError:
+    except TypeError as error:
+        if not needs_autograph(error):
+            raise
         return wrap().get_concrete_function(*specs)
 
 

@@ -37,7 +37,9 @@ def call_user(function: UserFunction, *args: Nest, **keywords: Nest) -> Nest:
     """
     try:
         return function(*args, **keywords)
-    except tf.errors.OperatorNotAllowedInGraphError:
+    except TypeError as error:
+        if not programs.needs_autograph(error):
+            raise
         return tf.autograph.to_graph(_call)(function, args, keywords)
 
 

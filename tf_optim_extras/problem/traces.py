@@ -405,7 +405,8 @@ def _graph_of(
     if all(isinstance(tensor, tf.Tensor) for tensor in fed):
         # This takes a half to two thirds of the time of a `tf.function`.
         graph = _internals.function_graph()
-        unless_autograph = contextlib.suppress(tf.errors.OperatorNotAllowedInGraphError)
+        # What needs AutoGraph is tried with it below, and other errors come again.
+        unless_autograph = contextlib.suppress(TypeError)
         with unless_autograph, graph.as_default(), programs.own_scope():
             inputs = [tf.compat.v1.placeholder(t.dtype, t.shape) for t in fed]
             return graph, function(inputs)

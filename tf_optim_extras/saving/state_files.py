@@ -338,7 +338,7 @@ def _read_optimizer(
             return []
 
     def entries(saved: h5py.Group) -> Entries:
-        read = {key: _read(entry) for key, entry in saved.items()}
+        read = {key: _read(saved[key]) for key in saved}
         if refitting.ENTRY in read:
             roster = refitting.Roster.read(read[refitting.ENTRY])
             if len(roster.trained) == len(trained):
