@@ -78,15 +78,17 @@ def drawn(seed):
         "one-hot": np.eye(CLASSES)[labels],
         "labels": labels,
     }[targets]
-    # The penalty gives a minimum also to a class that is never seen.
-    penalties = dict.fromkeys(["kernel_regularizer", "bias_regularizer"], "l2")
+    # A penalty gives a minimum to a class that is ignored. Keras can add one only to
+    # a loss that is reduced.
+    reduction = REDUCTIONS[rng.integers(len(REDUCTIONS) - ("ignore_class" in options))]
+    penalty = reduction and "l2"
+    penalties = dict.fromkeys(["kernel_regularizer", "bias_regularizer"], penalty)
     stack = [layers.Dense(CLASSES, activation, **penalties)]
     if is_masked:
         x[rng.random(shape) < 0.3] = 0
         stack.insert(0, layers.Masking())
     keras.utils.set_random_seed(seed)
     model = keras.Sequential([keras.Input(x.shape[1:]), *stack])
-    reduction = REDUCTIONS[rng.integers(len(REDUCTIONS))]
     model.compile(loss=kind(reduction=reduction, **options), jit_compile=False)
     weights = rng.uniform(0, 2, shape) if is_weighted else None
     # A loss that reduces by its own weights cannot be split.

@@ -93,7 +93,7 @@ def test_the_advice_for_data_of_unknown_length_gives_the_whole_cycle():
     with pytest.raises(ValueError, match=r"steps_per_epoch.*repeat"):
         model.fit(batches, **options)
     model.fit(batches.repeat(), steps_per_epoch=10, **options)
-    assert -model.layers[0].bias[0] == pytest.approx(rates(30).sum(), rel=1e-4)
+    assert -model.get_weights()[1][0] == pytest.approx(rates(30).sum(), rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["SGD", "RMSprop"])
