@@ -42,6 +42,7 @@ nav:
   - Full-batch training:
       - quasi-newton.md
       - fit-full-batch.md
+      - data.md
       - least-squares.md
       - bounds.md
       - error-bars.md

@@ -89,7 +89,19 @@ def test_wrong_second_derivatives_are_noticed():
         )
 
     with pytest.warns(toe.UsageWarning, match="cannot be trusted"):
-        at(ordinary()[0], loss, X, Y)
+        assert np.isposinf(at(ordinary()[0], loss, X, Y).standard_errors).all()
+
+
+def test_a_custom_gradient_without_second_derivatives_gets_the_right_errors():
+    @tf.custom_gradient
+    def half_square(r):
+        return r * r / 2, lambda up: up * (r + tf.stop_gradient(r)) / 2
+
+    def loss(w, x, y):
+        return tf.reduce_sum(half_square(linear(w, x, y)))
+
+    found = at(ordinary()[0], loss, X, Y)
+    np.testing.assert_allclose(found.matrix, np.linalg.inv(X.T @ X), rtol=1e-6)
 
 
 def test_exact_data_give_tiny_errors_and_no_warning():

@@ -116,3 +116,12 @@ def test_muons_momentum_is_cycled_and_logged_without_a_warning():
     callbacks = [toe.OneCycleScheduler(1e-2)]
     logs = model.fit(x, x[:, :2], 4, 3, callbacks=callbacks, verbose=0).history
     assert len(set(logs["momentum"])) == 3
+
+
+def test_a_checkpoint_within_an_epoch_holds_the_next_rate_whatever_the_order(tmp_path):
+    path = tmp_path / "last.keras"
+    saver = keras.callbacks.ModelCheckpoint(path, save_freq=7)
+    halving = toe.StepLearningRateScheduler(lambda lr, step: lr / 2)
+    travel(probe(keras.optimizers.SGD(1.0)), saver, halving)
+    moved = travel(keras.models.load_model(path), halving)
+    assert moved == pytest.approx(np.sum(0.5 ** np.arange(7, 17)), rel=1e-4)

@@ -20,6 +20,7 @@ _USE_THE_OPTIMIZER = (
     keras.callbacks.BackupAndRestore,
     keras.callbacks.SwapEMAWeights,
 )
+_SAVERS = (keras.callbacks.BackupAndRestore, keras.callbacks.ModelCheckpoint)
 _START_FILE = "full_batch_start.json"
 
 
@@ -61,7 +62,24 @@ def check(
                 f"{name} needs the package `tensorboard`, which is not installed. "
                 "Install it, or drop the callback."
             )
-    return callbacks
+    return with_savers_moved(callbacks)
+
+
+def with_savers_moved(
+    callbacks: Sequence[keras.callbacks.Callback],
+) -> list[keras.callbacks.Callback]:
+    """Put each callback that saves behind those that would change what it saves.
+
+    Those say so with a method `must_precede(saver)`.
+    """
+    ordered = list(callbacks)
+    for saver in reversed([c for c in callbacks if isinstance(c, _SAVERS)]):
+        for other in ordered[ordered.index(saver) :][::-1]:
+            if hasattr(other, "must_precede") and other.must_precede(saver):
+                ordered.remove(saver)
+                ordered.insert(ordered.index(other) + 1, saver)
+                break
+    return ordered
 
 
 def _require_settable_rate(optimizer: Optimizer, user: str) -> None:

@@ -25,7 +25,7 @@ from tf_optim_extras.problem.differences import Differences
 from tf_optim_extras.problem.objective import Objective
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import call_user
-from tf_optim_extras.tensors import Evaluation, count, scalar
+from tf_optim_extras.tensors import Evaluation, count, rounding_error, scalar
 from tf_optim_extras.variables import Layout
 
 # The Newton step leaves out directions whose eigenvalue is below this.
@@ -53,12 +53,29 @@ class LikelihoodObjective(Objective):
 
 def of_likelihood(problem: Problem, unknowns: FittedPoint) -> CovarianceFactor:
     """Return the factor for a problem whose objective is a `LikelihoodObjective`."""
-    point, precision = unknowns.point, problem.epsilon
-    _, value, gradient, _ = problem.evaluate(point)
-    require_finite(problem, "likelihoods and slopes", np.r_[value, gradient])
+    at = problem.evaluate(unknowns.point)
+    require_finite(problem, "likelihoods and slopes", np.r_[at.value, at.gradient])
     require_a_sum(problem)
+    # TensorFlow differentiates a `tf.custom_gradient` only once, and says nothing.
+    for by_differences in [False, True][problem.is_opaque :]:
+        found, is_right = _inverted(problem, unknowns, at, by_differences)
+        if is_right:
+            return found
+    _checks.warn(
+        "The errors cannot be trusted, and so are infinite: the derivatives of `fn` do "
+        "not predict it even a hundredth of an error away. Either it is not smooth "
+        "here, or its gradient is wrong, as after `tf.stop_gradient`."
+    )
+    return found._replace(degrees_of_freedom=0)
+
+
+def _inverted(
+    problem: Problem, unknowns: FittedPoint, at: Evaluation, by_differences: bool
+) -> tuple[CovarianceFactor, bool]:
+    """Return the factor from H, and whether H predicts the function."""
+    point, gradient, precision = unknowns.point, at.gradient, problem.epsilon
     free = unknowns.free(gradient)
-    hessian_at = _hessian_function(problem, free)
+    hessian_at = _hessian_function(problem, free, by_differences)
     hessian = hessian_at(point)
     require_finite(problem, "second derivatives", hessian)
     roots = np.sqrt(np.abs(hessian.diagonal()))
@@ -82,7 +99,7 @@ def of_likelihood(problem: Problem, unknowns: FittedPoint) -> CovarianceFactor:
     factor = rows[:, sound]
     unfixed = depends_on(rows[:, ~sound], factor)
     checked = unknowns.reported[~unfixed & free[unknowns.reported]]
-    _check(problem.evaluate, unknowns, hessian, checked, precision)
+    is_right = _predicts(problem.evaluate, unknowns, at, hessian, checked, precision)
     downhill = steady & (values < 0)
     along = slopes[sound] / sizes[sound]
     return CovarianceFactor(
@@ -91,7 +108,7 @@ def of_likelihood(problem: Problem, unknowns: FittedPoint) -> CovarianceFactor:
         step=-factor @ along,
         settled=is_negligible(along, roots * point, precision),
         saddle=bool(depends_on(rows[:, downhill], rows[:, ~downhill]).any()),
-    )
+    ), is_right
 
 
 def _hessian(objective: Objective, point: tf.Tensor, args: Args) -> list[tf.Tensor]:
@@ -113,7 +130,7 @@ def _hessian(objective: Objective, point: tf.Tensor, args: Args) -> list[tf.Tens
 
 
 def _hessian_function(
-    problem: Problem, free: np.ndarray
+    problem: Problem, free: np.ndarray, by_differences: bool
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Return H as a function of the point, with zeros for the unknowns held."""
 
@@ -121,7 +138,7 @@ def _hessian_function(
         return problem.evaluate(point).gradient * free
 
     def automatic(point: np.ndarray) -> np.ndarray:
-        if problem.is_opaque:
+        if by_differences:
             return np.full((len(point),) * 2, np.nan)
         try:
             return problem.derived(_hessian, [len(point)])(point)[0].numpy()
@@ -161,27 +178,25 @@ def _inside(unknowns: FittedPoint, point: np.ndarray) -> np.ndarray:
     return point if unknowns.box is None else np.clip(point, *unknowns.box)
 
 
-def _check(
+def _predicts(
     evaluate: Callable[[np.ndarray], Evaluation],
     unknowns: FittedPoint,
+    at: Evaluation,
     hessian: np.ndarray,
     checked: np.ndarray,
     precision: float,
-) -> None:
-    """Warn unless H predicts how the gradient changes over a short move."""
+) -> bool:
+    """Whether H predicts how the gradient and the value change over a short move."""
     point, roots = unknowns.point, np.sqrt(np.abs(hessian.diagonal()))[checked]
     sizes = np.maximum(_CHECK / roots, 100 * precision * np.abs(point[checked]))
     move = np.zeros_like(point)
     move[checked] = sizes * np.random.default_rng(0).uniform(0.5, 1, len(checked))
-    (a, _, before, _), (b, _, after, _) = (
+    (a, _, before, _), (b, value, after, _) = (
         evaluate(_inside(unknowns, point + sign * move)) for sign in (-1, 1)
     )
     predicted = hessian[checked] @ (b - a) / roots
     miss = np.linalg.norm((after[checked] - before[checked]) / roots - predicted)
-    if not miss <= 0.1 * np.linalg.norm(predicted):
-        _checks.warn(
-            "The errors cannot be trusted: the second derivatives of `fn` do not "
-            "predict its gradient even a hundredth of an error away. Either it is not "
-            "smooth here, or they are wrong, as after `tf.stop_gradient` or a "
-            "`tf.custom_gradient` that TensorFlow cannot differentiate."
-        )
+    bend = (b - point) @ hessian @ (b - point) / 2
+    excess = value - at.value - at.gradient @ (b - point) - bend
+    allowed = 0.1 * abs(bend) + rounding_error(at, precision)
+    return bool(miss <= 0.1 * np.linalg.norm(predicted) and abs(excess) <= allowed)

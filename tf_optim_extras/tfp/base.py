@@ -225,11 +225,10 @@ class TFPSolver:
             )
 
     def _reports(self, model: Nest, run: Run) -> Reports:
-        problem, reported, stalled = run.problem, 0, False
+        reported = 0
 
         def report(result: Result) -> bool:
-            nonlocal reported, stalled
-            stalled = result.status == "stalled"
+            nonlocal reported
             if result.iterations == reported:
                 return False
             reported, state = result.iterations, run.store.read()
@@ -238,19 +237,7 @@ class TFPSolver:
             answers = [fn(model, info_dict=dict(info)) for fn in self._callbacks]
             return any(answer is True or answer is np.True_ for answer in answers)
 
-        def finish() -> None:
-            # An eager check after every iteration would cost more than the run.
-            concrete = problem.trace.concrete
-            if concrete is not None and reported and not stalled:
-                problem.refresh()
-                if problem.trace.concrete is not concrete:
-                    _checks.warn(
-                        "The loss is random, or a callback changed a Python or NumPy "
-                        "value in it, which the traced run did not see. Keep such a "
-                        "value in a `tf.Variable`, or pass trace_function=False."
-                    )
-
-        return Reports(1, report, recheck=False, finish=finish)
+        return Reports(1, report)
 
     def _trace(self, task: Task) -> None:
         if self._callbacks:

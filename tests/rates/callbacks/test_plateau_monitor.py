@@ -5,7 +5,6 @@ import pytest
 import tf_optim_extras as toe
 from tests.helpers import flat_weights, small_data, small_model
 from tests.rates.callbacks.models import Crash
-from tf_optim_extras import UsageWarning
 
 #: Only the first metric counts as an improvement, so every later one cuts.
 ALWAYS_CUT = {"factor": 0.5, "patience": 1, "min_delta": 100.0}
@@ -75,13 +74,12 @@ def test_backup_and_restore_in_warmup_after_a_cut_and_after_a_swap(tmp_path):
     np.testing.assert_equal(found, expected)
 
 
-def test_warns_if_a_backup_would_miss_a_training_metric(tmp_path):
-    model = compiled(toe.ReduceOnPlateau())
-    callbacks = [toe.PlateauMonitor("loss"), keras.callbacks.BackupAndRestore(tmp_path)]
-    fit(model, callbacks, 1)
-    with pytest.warns(UsageWarning, match="before BackupAndRestore") as caught:
-        fit(model, callbacks[::-1], 2)
-    assert sum(w.category is UsageWarning for w in caught) == 1
+def test_a_checkpoint_that_is_listed_first_holds_the_epochs_cut(tmp_path):
+    model, path = compiled(toe.ReduceOnPlateau(**ALWAYS_CUT)), tmp_path / "last.keras"
+    start = model.optimizer.get_lr()
+    fit(model, [keras.callbacks.ModelCheckpoint(path), toe.PlateauMonitor("loss")], 3)
+    saved = keras.models.load_model(path).optimizer.get_lr()
+    assert saved == model.optimizer.get_lr() < start
 
 
 @pytest.mark.slow

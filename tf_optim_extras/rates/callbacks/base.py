@@ -2,8 +2,9 @@
 
 import keras
 
-from tf_optim_extras import _checks
+from tf_optim_extras import _checks, _internals
 from tf_optim_extras._types import Optimizer
+from tf_optim_extras.drivers.keras_callbacks import with_savers_moved
 from tf_optim_extras.rates.scheduled import ScheduledOptimizer
 from tf_optim_extras.wrappers import chain, require_rate
 
@@ -30,6 +31,11 @@ class OptimizerCallback(keras.callbacks.Callback):
 
     def _target(self) -> Optimizer:
         return self.model.optimizer if self.optimizer is None else self.optimizer
+
+    def _precede_savers(self) -> None:
+        """Reorder the callbacks of the running `fit`, as `must_precede` asks."""
+        if (given := _internals.running_fit(self.model).get("callbacks")) is not None:
+            given.callbacks = with_savers_moved(given.callbacks)
 
     def _watch_anew(self) -> None:
         """Call when a `fit` begins."""

@@ -8,8 +8,6 @@ from tf_optim_extras.rates.callbacks.base import OptimizerCallback
 from tf_optim_extras.rates.plateau import Plateau
 from tf_optim_extras.rates.scheduled import ScheduledOptimizer, rate_control_of
 
-_SAVERS = (keras.callbacks.BackupAndRestore, keras.callbacks.ModelCheckpoint)
-
 
 class PlateauMonitor(OptimizerCallback):
     """Calls `ScheduledOptimizer.update` with a metric after each epoch.
@@ -19,8 +17,7 @@ class PlateauMonitor(OptimizerCallback):
     before any cut, goes into the logs as `learning_rate`.
 
     Args:
-        monitor: the metric's name in the epoch logs. If it is not a validation
-            metric, list this callback before those that save the model.
+        monitor: the metric's name in the epoch logs.
         verbose: 1 prints a line for each cut.
         optimizer: the `ScheduledOptimizer` to act on. By default the model's.
 
@@ -34,6 +31,8 @@ class PlateauMonitor(OptimizerCallback):
     >>> history.history["learning_rate"]
     [0.5, 0.5, 0.25, 0.125]
     """
+
+    _reads_epoch_logs = False
 
     def __init__(
         self,
@@ -58,7 +57,6 @@ class PlateauMonitor(OptimizerCallback):
         self._met_rule: bool | None = None
         self._rate_before_update: float | None = None
         self._validates_sometimes = False
-        self._earlier_saver: str | None = None
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         ScheduledOptimizer.of(self._target())
@@ -67,12 +65,11 @@ class PlateauMonitor(OptimizerCallback):
         fit = _internals.running_fit(self.model)
         validates = fit.get("validation_data") is not None
         self._validates_sometimes = validates and fit.get("validation_freq", 1) != 1
-        self._earlier_saver = None
-        for callback in getattr(fit.get("callbacks"), "callbacks", ()):
-            if callback is self:
-                break
-            if isinstance(callback, _SAVERS):
-                self._earlier_saver = type(callback).__name__
+        self._precede_savers()
+
+    def must_precede(self, saver: keras.callbacks.Callback) -> bool:
+        """Whether it decides only as the epoch ends, when `saver` saves too."""
+        return not self.monitor.startswith("val_") or self._reads_epoch_logs
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._in_epoch, self._rate_before_update = True, None
@@ -128,13 +125,9 @@ class PlateauMonitor(OptimizerCallback):
                 f"They hold: {', '.join(map(repr, sorted(logs)))}. Set `monitor` to "
                 f"one of those{hint}."
             )
-        if self._earlier_saver:
-            saver, self._earlier_saver = self._earlier_saver, None
-            _checks.warn(
-                f"{saver} saves before PlateauMonitor has seen {self.monitor!r}, so a "
-                "resumed run would miss that epoch's metric. List PlateauMonitor "
-                f"before {saver} in `callbacks`."
-            )
+        if not self._reads_epoch_logs:  # Another callback may log a "val_" name.
+            self._reads_epoch_logs = True
+            self._precede_savers()
         return logs[self.monitor]
 
     def _update(self, metric: float | None) -> None:

@@ -23,8 +23,7 @@ class StepLearningRateScheduler(OptimizerCallback):
 
     `lr` is what the function last returned, at full precision, unless something
     else, such as `ReduceLROnPlateau`, has set the rate since. The rate goes into
-    the epoch logs as `learning_rate`. List this callback before any that saves
-    in the middle of an epoch, so that the file holds the new rate.
+    the epoch logs as `learning_rate`.
 
     Args:
         learning_rate_function: Takes a Python float and int, and returns the
@@ -105,8 +104,13 @@ class StepLearningRateScheduler(OptimizerCallback):
         self._attach(self._target()).check()
         self._new_epoch = True
         self._watch_anew()
+        self._precede_savers()
         if self.model.steps_per_execution > 1:
             self._warn_of_delay()
+
+    def must_precede(self, saver: keras.callbacks.Callback) -> bool:
+        """Whether `saver` saves after steps, when the file must hold the new rate."""
+        return saver.save_freq != "epoch"
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         """Expect that other callbacks may have loaded a saved state."""
