@@ -29,7 +29,8 @@ def overflows(values: ArrayLike, dtype: DTypeLike) -> bool:
 def is_out_of_range(values: np.ndarray, dtype: DTypeLike) -> bool:
     """Whether `dtype` overflows on some of the values, or makes all of them 0."""
     with np.errstate(all="ignore"):
-        return overflows(values, dtype) or values.any() > values.astype(dtype).any()
+        vanishes = bool(values.any() and not values.astype(dtype).any())
+    return vanishes or overflows(values, dtype)
 
 
 def harm_of_float32(values: ArrayLike) -> str | None:

@@ -82,7 +82,8 @@ class ModelOutputs(GaussNewtonObjective):
         probe = data.cut(0, min(_PROBE_ROWS, batch_size))
         self.ridge = read_ridge(model, probe, layout)
         self._structure, self._heads, self._dtype = _read_heads(model, probe)
-        strategy, args = model.distribute_strategy, (data,)
+        strategy = model.distribute_strategy
+        args: Args = (data,)
         self._split = split if strategy.num_replicas_in_sync > 1 else None
         if self._split is not None:
             args = (shard(strategy, data), self._split.totals)
@@ -108,7 +109,7 @@ class ModelOutputs(GaussNewtonObjective):
         packed = prediction.packed(self._structure)
         if self._split is None:
             return whole_loss(self._model, args[0], packed)
-        return self._split.share(*args, packed)
+        return self._split.share(args[0], args[1], packed)
 
     def expand(self, args: Args) -> Expansion:
         return self._expand(args)[0]
@@ -128,9 +129,11 @@ class ModelOutputs(GaussNewtonObjective):
         products = outer.gradient(gradients, tensors, directions, "zero")
         value, y = scalar(loss), keras.tree.flatten(args[0].y)
         slopes, weights = [], []
-        for head, *found in zip(heads, tensors, gradients, products, strict=True):
+        for head, tensor, gradient, product in zip(
+            heads, tensors, gradients, products, strict=True
+        ):
             target = None if head.target is None else y[head.target]
-            slope, weight = head.expansion(*found, target, value)
+            slope, weight = head.expansion(tensor, gradient, product, target, value)
             slopes.append(tf.reshape(slope, [-1]))
             weights.append(tf.reshape(weight, [-1]))
         return Expansion(value, slopes, weights), self.layout.flatten(direct)

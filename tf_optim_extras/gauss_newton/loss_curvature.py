@@ -4,6 +4,7 @@ Values and slopes are Keras's own. Only the weights here rest on knowing the los
 a poor weight costs iterations but changes no minimum.
 """
 
+import inspect
 from typing import Literal, NamedTuple
 
 import keras
@@ -55,7 +56,7 @@ class Head(NamedTuple):
                 f"{loss.name!r} is piecewise linear. Use Huber's loss or a squared "
                 "one, or `LBFGS`."
             )
-        kind = next((kind for f, kind in _KINDS.items() if f is function), "any")
+        kind = _KINDS.get(function, "any") if inspect.isfunction(function) else "any"
         if kind != "classes":
             return self._replace(kind=kind)
         config = loss.get_config()

@@ -255,7 +255,7 @@ def forward_graph(
     objective: Objective, arguments: Arguments
 ) -> tuple[tf.Graph, list[tf.Tensor], list[tf.Tensor]]:
     """Return a graph of `objective.results` to look at, its inputs and its outputs."""
-    inputs = []
+    inputs: list[tf.Tensor] = []
 
     def call(fed: list[tf.Tensor]) -> list[tf.Tensor]:
         inputs[:] = fed

@@ -67,7 +67,7 @@ class Roster(NamedTuple):
 
     def slots(self) -> dict[int | None, list[str]]:
         """Return the names of the entries of each variable."""
-        names = defaultdict(list)
+        names: dict[int | None, list[str]] = defaultdict(list)
         for name, place in self.owners.items():
             names[place].append(name)
         return names
