@@ -38,12 +38,14 @@ def model_fit(arena: Arena, report: Report) -> None:
     """`LBFGS` in `model.fit`, beside `fit_full_batch`."""
     entries = {
         "fit_full_batch": Entry("ours.FitFullBatch", 1000, {}),
-        "steps": Entry("ours.ModelFit", 1000, {"steps_per_execution": 100}),
-        "epochs": Entry("ours.ModelFit", 40, {}),
+        "defaults": Entry("ours.ModelFit", 200, {}),
+        "long steps": Entry(
+            "ours.ModelFit", 1000, {"iterations_per_step": 200, "jit_compile": True}
+        ),
     }
     times = report.timings("`LBFGS` on fit", arena.race(entries, 5))
-    for form in ("steps", "epochs"):
-        measure = f"`model.fit` by {form}: time per evaluation over `fit_full_batch`'s"
+    for form in ("defaults", "long steps"):
+        measure = f"`model.fit`, {form}: time per evaluation over `fit_full_batch`'s"
         report.figure(measure, times[form].over(times["fit_full_batch"], "evaluations"))
 
 

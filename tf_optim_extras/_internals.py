@@ -148,7 +148,7 @@ def _callers(prefix: str) -> Iterator[dict[str, Any]]:
     """Yield the locals of the running functions whose names start with `prefix`."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code.co_name.startswith(prefix):
+        if frame.f_code.co_name.removeprefix("tf__").startswith(prefix):
             yield frame.f_locals
 
 
@@ -164,6 +164,36 @@ def running_fit(model: keras.Model | None = None) -> dict[str, Any]:
         if fits and "epoch_iterator" in scope:
             return scope
     return {}
+
+
+def batches_in_an_epoch() -> int | None:
+    """Return how many batches the data of the running `fit` has, if that is known."""
+    iterator = running_fit().get("epoch_iterator")
+    return None if iterator is None else iterator.data_adapter.num_batches
+
+
+def stepping_model() -> keras.Model | None:
+    """Return the model whose `train_step` is running or being traced, if any."""
+    owners = (scope.get("self") for scope in _callers("train_step"))
+    return next((owner for owner in owners if isinstance(owner, keras.Model)), None)
+
+
+def call_after_steps(model: keras.Model, check: Callable[[], None]) -> bool:
+    """Have `fit` and `train_on_batch` call `check` after each later step, if they can.
+
+    A traced step cannot raise a Python error, and Keras has no hook for an optimizer.
+    """
+    steps = model.train_function
+    if steps is not None and getattr(steps, "check", None) != check:
+
+        def train_function(iterator: tf.data.Iterator) -> object:
+            logs = steps(iterator)
+            check()
+            return logs
+
+        vars(train_function)["check"] = check
+        vars(model)["train_function"] = train_function
+    return steps is not None
 
 
 def calling_callback() -> keras.callbacks.Callback | None:

@@ -63,11 +63,13 @@ class Data(NamedTuple):
         return len(lengths) == 1 and all(t.shape.rank for t in _tensors(self))
 
 
-def load(x: Nest, y: Nest, sample_weight: Nest, argument: str) -> Data:
+def load(
+    x: Nest, y: Nest, sample_weight: Nest, argument: str, steps: int | None = None
+) -> Data:
     """Read arrays or a finite source of batches. `argument` names them in errors.
 
     As in `fit`, floating-point arrays take Keras's float type, and the batches
-    of a source keep their own.
+    of a source keep their own. With `steps`, only so many batches are read.
     """
     if isinstance(x, tf.distribute.DistributedDataset):
         raise TypeError(
@@ -85,7 +87,10 @@ def load(x: Nest, y: Nest, sample_weight: Nest, argument: str) -> Data:
             "the dataset yield `(x, y)` or `(x, y, sample_weight)`."
         )
     else:
-        data = _join(_read(x, argument), argument)
+        data = _join(
+            _read(x, argument) if steps is None else _first(x, steps, argument),
+            argument,
+        )
     if not _lengths(data.x):
         require_even(data, argument)
     if 0 in _lengths(data):
@@ -162,10 +167,9 @@ def _is_source(x: Nest) -> bool:
 def _read(source: Nest, argument: str) -> list[Data]:
     endless = ValueError(
         f"`{argument}` is endless, or too long to tell, but a full batch needs an end. "
-        "Remove `.repeat()`, use `.take(n)`, or declare the length with "
+        "Remove `.repeat()`, pass `steps_per_epoch`, or declare the length with "
         "`tf.data.experimental.assert_cardinality`."
     )
-    batches: Iterable[Nest] = source
     known = False
     if isinstance(source, tf.data.Dataset):
         if source.cardinality() == tf.data.INFINITE_CARDINALITY:
@@ -174,9 +178,9 @@ def _read(source: Nest, argument: str) -> list[Data]:
     elif isinstance(source, keras.utils.PyDataset):
         if source.num_batches is None:
             raise endless
-        batches, known = (source[i] for i in range(source.num_batches)), True
+        known = True
     read, size = [], 0
-    for batch in batches:
+    for batch in _batches_of(source):
         read.append(tf.nest.map_structure(_copied, batch))
         if not known:
             size += sum(np.asarray(t).nbytes for t in _tensors(batch) if _is_array(t))
@@ -186,6 +190,23 @@ def _read(source: Nest, argument: str) -> list[Data]:
         raise ValueError(f"`{argument}` is empty. It needs at least one batch.")
     parts = map(keras.utils.unpack_x_y_sample_weight, read)
     return [_convert(part, argument, cast=False) for part in parts]
+
+
+def _first(source: Nest, steps: int, argument: str) -> list[Data]:
+    """Read some batches. One batch that is only repeated counts once."""
+    batches = _read(itertools.islice(_batches_of(source), steps), argument)
+    first = _tensors(batches[0])
+    repeats = batches[0].is_dense and all(
+        all(map(np.array_equal, first, _tensors(batch))) for batch in batches[1:]
+    )
+    return batches[:1] if repeats else batches
+
+
+def _batches_of(source: Nest) -> Iterable[Nest]:
+    if not isinstance(source, keras.utils.PyDataset):
+        return source
+    numbers = itertools.islice(itertools.count(), source.num_batches)
+    return (source[i] for i in numbers)
 
 
 def _copied(leaf: Nest) -> Nest:

@@ -84,32 +84,27 @@ class FitFullBatch(_OnVariables):
 
 
 class ModelFit(_OnVariables):
-    """`LBFGS` in `model.fit`. A budget counts steps, which are evaluations."""
+    """`LBFGS` in `model.fit`, with one step in each epoch."""
 
-    def __init__(self, steps_per_execution=None):
-        super().__init__("fit", tuned=True)
-        self.by_steps = steps_per_execution is not None
-        self.subject.compile(
-            toe.LBFGS(history_size=self.workload.history),
-            "mse",
-            jit_compile=True,
-            steps_per_execution=steps_per_execution or 1,
+    def __init__(self, iterations_per_step=10, jit_compile="auto"):
+        super().__init__("fit")
+        optimizer = toe.LBFGS(
+            history_size=self.workload.history, iterations_per_step=iterations_per_step
         )
-        self.repeated = tf.data.Dataset.from_tensors(self.data).repeat()
+        self.subject.compile(optimizer, "mse", jit_compile=jit_compile)
 
     def run(self, iterations, watch=None):
         model, optimizer = self.subject, self.subject.optimizer
         optimizer.reset()
-        before = optimizer.result
-        steps = max(iterations, 10)
-        if self.by_steps:
-            steps = -(-steps // model.steps_per_execution) * model.steps_per_execution
-            model.fit(self.repeated, steps_per_epoch=steps, shuffle=False, verbose=0)
-        else:
-            x, y = self.workload.data
-            model.fit(x, y, batch_size=len(x), epochs=steps, verbose=0)
-        done = optimizer.result.iterations - (before.iterations if before else 0)
-        return Outcome(done, steps, optimizer.result.loss)
+        before, (x, y) = optimizer.result, self.workload.data
+        epochs = max(iterations // optimizer.iterations_per_step, 1)
+        model.fit(x, y, batch_size=len(x), epochs=epochs, verbose=0)
+        after = optimizer.result
+        return Outcome(
+            after.iterations - (before.iterations if before else 0),
+            after.evaluations - (before.evaluations if before else 0),
+            after.loss,
+        )
 
 
 class TfpSolver(_OnVariables):

@@ -58,9 +58,13 @@ def assert_follows_the_driver(model, method):
     ],
 )
 def test_fit_accepts_the_same_points_as_the_driver(method, mode, steps_per_execution):
-    model = compiled(method(), mode, steps_per_execution=steps_per_execution)
-    assert model.optimizer.result is None
-    assert fit(model, 24).evaluations == 24
+    optimizer = method(iterations_per_step=3)
+    model = compiled(optimizer, mode, steps_per_execution=steps_per_execution)
+    assert optimizer.result is None
+    if mode == "eager":
+        assert fit(model, 24).evaluations == 24
+    else:
+        assert fit(model, 8).iterations == optimizer.iterations.numpy() == 24
     assert_follows_the_driver(model, method)
 
 
@@ -87,9 +91,9 @@ def test_a_custom_loop_with_variables_in_any_order(mode):
 def test_fit_under_a_mirrored_strategy(strategy):
     with strategy.scope():
         model = compiled(toe.LBFGS())
-    fit(model, 22)
+    assert fit(model, 2).iterations == 20
     assert_follows_the_driver(model, toe.LBFGS)
-    with pytest.raises(tf.errors.InvalidArgumentError, match=NOT_FULL_BATCH):
+    with pytest.raises(ValueError, match=NOT_FULL_BATCH):
         model.fit(*small_data(), batch_size=24, verbose=0)
 
 
@@ -120,7 +124,16 @@ def test_each_fit_starts_from_the_truth_and_convergence_is_final():
 
 @pytest.mark.slow
 def test_short_fits_add_up_to_a_long_one():
-    whole, parts = compiled(toe.SSBroyden()), compiled(toe.SSBroyden())
+    whole, parts = (compiled(toe.SSBroyden()) for _ in range(2))
+    fit(whole, 3)
+    for _ in range(3):
+        fit(parts, 1)
+    np.testing.assert_array_equal(flat_weights(parts), flat_weights(whole))
+
+
+@pytest.mark.slow
+def test_so_they_do_eagerly_but_for_two_steps_each():
+    whole, parts = (compiled(toe.SSBroyden(), "eager") for _ in range(2))
     fit(whole, 2 + 15)
     for _ in range(15):
         fit(parts, 2 + 1)
@@ -147,21 +160,25 @@ def test_mini_batches_are_refused_and_a_proper_fit_then_works(mode):
     model, (x, y) = compiled(toe.LBFGS(), mode), small_data(64)
     before, epochs = flat_weights(model), []
     count = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: epochs.append(1))
-    error = tf.errors.InvalidArgumentError if mode == "graph" else ValueError
-    with pytest.raises(error, match=NOT_FULL_BATCH):
-        model.fit(x, y, epochs=3, verbose=0, callbacks=[count])
-    assert len(epochs) == (3 if mode == "xla" else 0)
-    np.testing.assert_array_equal(flat_weights(model), before)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=NOT_FULL_BATCH) as caught:
+            model.fit(x, y, epochs=3, verbose=0, callbacks=[count])
+        assert len(str(caught.value)) < 400
+        assert not epochs
+        np.testing.assert_array_equal(flat_weights(model), before)
     assert fit(model, 6, (x[:32], y[:32])).iterations > 0
 
 
-def test_dropout_and_batches_of_equal_loss_are_refused():
+@pytest.mark.parametrize(
+    "mode", ["eager", pytest.param("graph", marks=pytest.mark.slow)]
+)
+def test_dropout_and_batches_of_equal_loss_are_refused(mode):
     x, y = small_data(64)
     dropout = keras.Sequential([linear(), keras.layers.Dropout(0.1)])
     with pytest.raises(ValueError, match=NOT_FULL_BATCH):
-        fit(compiled(toe.LBFGS(), "eager", dropout), 3)
+        fit(compiled(toe.LBFGS(), mode, dropout), 3)
     with pytest.raises(ValueError, match=NOT_FULL_BATCH):
-        compiled(toe.LBFGS(), "eager", linear("zeros")).fit(x, np.sign(y), verbose=0)
+        compiled(toe.LBFGS(), mode, linear("zeros")).fit(x, np.sign(y), verbose=0)
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 """Presents a full-batch run to Keras callbacks as epochs, with validation."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import keras
 import numpy as np
 
-from tf_optim_extras import _internals
+from tf_optim_extras import _checks, _internals
 from tf_optim_extras._types import Logs
 from tf_optim_extras.data import Data
 from tf_optim_extras.drivers import keras_callbacks
@@ -38,6 +40,32 @@ class Metrics:
         return {k: np.asarray(v).tolist() for k, v in (metrics | exact).items()}
 
 
+class Calendar(NamedTuple):
+    """The number of the first epoch, and after which ones to validate."""
+
+    first: int
+    validation_freq: int | list[int]
+
+    @classmethod
+    def checked(cls, initial_epoch: object, validation_freq: object) -> "Calendar":
+        """Check the arguments of these names."""
+        check = functools.partial(_checks.integer, "validation_freq", at_least=1)
+        is_list = isinstance(validation_freq, list | tuple | range)
+        return cls(
+            _checks.integer("initial_epoch", initial_epoch),
+            list(map(check, cast(Sequence[int], validation_freq)))
+            if is_list
+            else check(validation_freq),
+        )
+
+    def validates(self, epoch: int) -> bool:
+        """Whether it does after this epoch. As in `fit`, the first counts as 1."""
+        every = self.validation_freq
+        return (
+            epoch + 1 in every if isinstance(every, list) else (epoch + 1) % every == 0
+        )
+
+
 class Epochs:
     """Calls Keras callbacks once per `report_every` iterations."""
 
@@ -48,7 +76,9 @@ class Epochs:
         training: Metrics | None,
         validation: Metrics | None,
         options: Options,
+        calendar: Calendar,
     ) -> None:
+        self._calendar = calendar
         self._model, self._options, self._given = model, options, callbacks
         self._training, self._validation = training, validation
         self._watched = bool(callbacks or training or validation)
@@ -77,7 +107,9 @@ class Epochs:
             self._start()
             every, losses = self._options.report_every, result.history["loss"]
             ends = [losses[i : i + every][-1] for i in range(0, len(losses), every)]
-            for epoch, loss in enumerate(ends or [result.loss] * result.success):
+            for epoch, loss in enumerate(
+                ends or [result.loss] * result.success, self._epoch
+            ):
                 self._callbacks.on_epoch_end(epoch, {"loss": loss})
         return dataclasses.replace(result, history=result.history | self._history)
 
@@ -91,15 +123,17 @@ class Epochs:
             list(self._given),
             add_history=True,
             model=model,
-            epochs=-(-options.max_iterations // options.report_every),
+            epochs=self._calendar.first
+            - (-options.max_iterations // options.report_every),
             steps=1,
             verbose=int(bar),
+            validation_freq=self._calendar.validation_freq,
         )
         model.stop_training = False
         _internals.take_restored_epoch(model)  # One that `fit` left behind.
         self._callbacks.on_train_begin()
-        self._epoch = _internals.take_restored_epoch(model)
-        spent = self._epoch * options.report_every
+        self._epoch = _internals.take_restored_epoch(model) or self._calendar.first
+        spent = (self._epoch - self._calendar.first) * options.report_every
         if first is not None:
             done = int(keras_callbacks.own_optimizer(model).iterations.numpy())
             spent = max(done - first, 0)
@@ -128,7 +162,7 @@ class Epochs:
         self._logs = self._training.logs() if self._training else {}
         self._logs["loss"] = result.loss
         self._callbacks.on_train_batch_end(0, dict(self._logs))
-        if self._validation is not None:
+        if self._validation is not None and self._calendar.validates(self._epoch):
             self._callbacks.on_test_begin()
             self._callbacks.on_test_batch_begin(0)
             metrics = self._validation.logs()

@@ -11,7 +11,7 @@ from tf_optim_extras import _checks, _internals
 from tf_optim_extras._types import Nest, Optimizer, Switch, VariableBounds
 from tf_optim_extras.data import Data, hold_out, load, with_class_weight
 from tf_optim_extras.drivers import keras_callbacks
-from tf_optim_extras.drivers.epochs import Epochs, Metrics
+from tf_optim_extras.drivers.epochs import Calendar, Epochs, Metrics
 from tf_optim_extras.drivers.loop import solve
 from tf_optim_extras.drivers.options import check_options
 from tf_optim_extras.drivers.training_mode import warn_of_inference_mode
@@ -20,6 +20,9 @@ from tf_optim_extras.problem.bounds import box_of, moved_into
 from tf_optim_extras.result import Result
 from tf_optim_extras.solver.protocol import Method, Task, Training
 from tf_optim_extras.variables import Layout, collect
+
+# The iterations in an epoch.
+_EPOCH = 10
 
 
 def fit_full_batch(
@@ -35,11 +38,18 @@ def fit_full_batch(
     validation_data: Nest = None,
     validation_split: float = 0.0,
     callbacks: Sequence[keras.callbacks.Callback] = (),
-    report_every: int = 10,
+    report_every: int | None = None,
     jit_compile: Switch = "auto",
     verbose: Switch = "auto",
     bounds: VariableBounds | None = None,
     target_loss: float | None = None,
+    epochs: int | None = None,
+    initial_epoch: int = 0,
+    shuffle: bool = True,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: int | Sequence[int] = 1,
 ) -> Result:
     """Minimise a compiled model's loss on all the data, in one compiled loop.
 
@@ -68,11 +78,19 @@ def fit_full_batch(
             their end, to use for it.
         callbacks: Keras callbacks. They see accepted points only, with the loss
             and the compiled metrics there.
-        report_every: how many iterations make an epoch.
+        report_every: how many iterations make an epoch. The default is the
+            optimizer's `iterations_per_step`, or 10.
         jit_compile: as for `minimize`.
         verbose: as for `minimize`.
         bounds: as for `minimize`.
         target_loss: as for `minimize`.
+        epochs: as for `model.fit`, the epoch at which to stop.
+        initial_epoch: the number of the first epoch.
+        shuffle: has no effect, since the order of a full batch does not matter.
+        steps_per_epoch: how many batches of a dataset are the data.
+        validation_steps: the same for `validation_data`.
+        validation_batch_size: `batch_size` for validation, if it is to differ.
+        validation_freq: validate after every so many epochs, or after those in a list.
 
     Returns:
         A `Result` for this call. `model.history` has the epochs, as after `fit`.
@@ -92,15 +110,26 @@ def fit_full_batch(
     ):
         own = keras_callbacks.own_optimizer(model)
         optimizer = own if isinstance(own, Method) else optimizer
+    if report_every is None:
+        report_every = getattr(optimizer, "iterations_per_step", _EPOCH)
     options = check_options(
         optimizer, max_iterations, report_every, verbose, target_loss
     )
+    calendar = Calendar.checked(initial_epoch, validation_freq)
+    if epochs is not None:
+        left = max(_checks.integer("epochs", epochs) - calendar.first, 0)
+        budget = left * options.report_every
+        if max_iterations is None or budget < options.max_iterations:
+            options = options._replace(max_iterations=budget)
     jit_compile = _checks.switch("jit_compile", jit_compile)
     callbacks = keras_callbacks.check(callbacks, model, options.optimizer)
-    if batch_size is not None:
-        batch_size = _checks.integer("batch_size", batch_size, at_least=1)
+    batch_size = _count("batch_size", batch_size)
+    at_a_time = _count("validation_batch_size", validation_batch_size) or batch_size
     fraction = _checks.real("validation_split", validation_split, at_least=0, below=1)
-    data, held_out = load(x, y, sample_weight, "x"), _load_validation(validation_data)
+    data = load(x, y, sample_weight, "x", _count("steps_per_epoch", steps_per_epoch))
+    held_out = _load_validation(
+        validation_data, _count("validation_steps", validation_steps)
+    )
     if fraction and held_out is None:
         data, held_out = hold_out(data, fraction)
     if class_weight is not None:
@@ -121,8 +150,8 @@ def fit_full_batch(
             # Nested targets get a loss metric each, once the loss has been computed.
             logged = len(model.metrics) > 1 or tf.nest.is_nested(data.y)
             metrics = Metrics(model, data, size, None) if logged else None
-            validation = _validation(model, held_out, batch_size, bounds)
-        epochs = Epochs(model, callbacks, metrics, validation, options)
+            validation = _validation(model, held_out, at_a_time, bounds)
+        hooks = Epochs(model, callbacks, metrics, validation, options, calendar)
         task = Task(
             variables,
             functools.partial(model_objective, model, data, split),
@@ -134,13 +163,13 @@ def fit_full_batch(
             training=Training(model, data, size, split),
         )
         start = layout.read() if split else None
-        result = solve(task, options, epochs.reports)
+        result = solve(task, options, hooks.reports)
         if split is not None:
             _verify(split, layout, start)
     finally:
         if alone:
             model.reset_metrics()  # They have added up trial points.
-    return epochs.complete(result)
+    return hooks.complete(result)
 
 
 @contextlib.contextmanager
@@ -156,13 +185,17 @@ def _looking_from_inside(
             layout.write(start)  # The method may yet refuse the call.
 
 
-def _load_validation(source: Nest) -> Data | None:
+def _count(name: str, value: object) -> int | None:
+    return None if value is None else _checks.integer(name, value, at_least=1)
+
+
+def _load_validation(source: Nest, steps: int | None) -> Data | None:
     if source is None:
         return None
     parts = source, None, None
     if isinstance(source, tuple | list):
         parts = keras.utils.unpack_x_y_sample_weight(tuple(source))
-    return load(*parts, "validation_data")
+    return load(*parts, "validation_data", steps)
 
 
 def _validation(

@@ -24,7 +24,8 @@ from tf_optim_extras.variables import Layout
 NEEDS_RESIDUALS = (
     "LevenbergMarquardt needs each residual, and `model.fit`, `apply` and `minimize` "
     "see only their sum. Call `tf_optim_extras.fit_full_batch(model, x, y)` or "
-    "`tf_optim_extras.least_squares(residual_fn, variables)`."
+    "`tf_optim_extras.least_squares(residual_fn, variables)`, or for DeepXDE "
+    "`tf_optim_extras.integrations.deepxde.train`."
 )
 
 _MAX_MATRIX_BYTES = 2**31

@@ -26,6 +26,20 @@ def functions_in(
     return [attribute.func] if attribute.HasField("func") else attribute.list.func
 
 
+def functions_called(graph: GraphDef, nodes: Iterable[NodeDef]) -> list[object]:
+    """Return the functions of a graph's library that some nodes call, at any depth."""
+    library = {function.signature.name: function for function in graph.library.function}
+    called, pending = [], list(nodes)
+    while pending:
+        node = pending.pop()
+        names = [f.name for value in node.attr.values() for f in functions_in(value)]
+        for name in (node.op, *names):
+            if name in library:
+                called.append(library.pop(name))
+                pending += called[-1].node_def
+    return called
+
+
 def serialised(message: tf.compat.v1.AttrValue) -> bytes:
     """Return a protocol buffer as bytes that are equal if its content is."""
     return message.SerializeToString(deterministic=True)

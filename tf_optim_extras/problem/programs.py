@@ -131,7 +131,7 @@ class SharedGraph(Kernel):
         graph: a `GraphDef`, which is changed.
         inputs: the names of the tensors to replace.
         outputs: the names of those to return.
-        owner: the concrete function, if the graph is not to be shared after all.
+        owner: the concrete function or its graph, if this is not to be shared.
     """
 
     def __init__(
@@ -139,7 +139,7 @@ class SharedGraph(Kernel):
         graph: GraphDef,
         inputs: list[str],
         outputs: list[str],
-        owner: Concrete | None = None,
+        owner: Concrete | tf.Graph | None = None,
     ) -> None:
         super().__init__(self._import)
         self._inputs, self._outputs, self._owner = inputs, outputs, owner

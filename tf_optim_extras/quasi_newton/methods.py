@@ -29,6 +29,7 @@ class LBFGS(QuasiNewton):
             ends when rounding hides any further decrease, whatever the units.
         loss_tolerance: stop when an iteration lowers the loss by no more than
             this fraction. It counts only above rounding level.
+        iterations_per_step: how many line searches a step of `model.fit` runs.
         max_matrix_bytes: refuse a history whose products, three float64 matrices
             of `history_size` squared, take more. The default allows 9,459 pairs.
         name: the optimizer's name.
@@ -51,11 +52,12 @@ class LBFGS(QuasiNewton):
         history_size: int | None = None,
         tolerance: float = 0.0,
         loss_tolerance: float = 0.0,
+        iterations_per_step: int = 10,
         max_matrix_bytes: int = 2**31,
         name: str | None = None,
         **kwargs: object,
     ) -> None:
-        super().__init__(tolerance, loss_tolerance, name, **kwargs)
+        super().__init__(tolerance, loss_tolerance, iterations_per_step, name, **kwargs)
         limit = _checks.integer("max_matrix_bytes", max_matrix_bytes, at_least=1)
         if history_size is not None:
             history_size = _checks.integer("history_size", history_size, at_least=1)
@@ -87,11 +89,12 @@ class _DenseQuasiNewton(QuasiNewton):
         *,
         tolerance: float = 0.0,
         loss_tolerance: float = 0.0,
+        iterations_per_step: int = 10,
         max_matrix_bytes: int = 2**31,
         name: str | None = None,
         **kwargs: object,
     ) -> None:
-        super().__init__(tolerance, loss_tolerance, name, **kwargs)
+        super().__init__(tolerance, loss_tolerance, iterations_per_step, name, **kwargs)
         self.max_matrix_bytes = _checks.integer(
             "max_matrix_bytes", max_matrix_bytes, at_least=1
         )
@@ -113,6 +116,7 @@ class BFGS(_DenseQuasiNewton):
             ends when rounding hides any further decrease, whatever the units.
         loss_tolerance: stop when an iteration lowers the loss by no more than
             this fraction. It counts only above rounding level.
+        iterations_per_step: how many line searches a step of `model.fit` runs.
         max_matrix_bytes: refuse a larger matrix. The default allows 16,384
             float64 parameters.
         name: the optimizer's name.

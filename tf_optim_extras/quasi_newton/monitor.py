@@ -1,4 +1,4 @@
-"""A callback that hides the line search from the rest of `model.fit`."""
+"""A callback that ends `model.fit` with the run, and hides any trial points."""
 
 from collections.abc import Callable
 
@@ -8,17 +8,14 @@ from tf_optim_extras import _checks
 from tf_optim_extras._types import Concrete, Logs
 from tf_optim_extras.problem import programs
 from tf_optim_extras.quasi_newton.optimizer import QuasiNewton, run_of
-from tf_optim_extras.quasi_newton.state import FIRST_TRIAL
-from tf_optim_extras.solver.statuses import Status
 
 
 class QuasiNewtonMonitor(keras.callbacks.Callback):
-    """Makes `model.fit` with a quasi-Newton optimizer show accepted points only.
+    """Stops `model.fit` when a quasi-Newton run has ended.
 
-    Between steps the weights are otherwise the next point that the line search
-    will try. With this callback, validation, checkpoints and the epoch's logged
-    loss belong to the last accepted point, `fit` stops when the run has ended,
-    and mini-batches are refused at once under XLA too. List it first.
+    It also logs the loss at the end of each epoch, where Keras logs that before each
+    step. In eager steps, between which the weights are a trial point, it shows the
+    last accepted point to validation and checkpoints. List it first.
 
     Example:
 
@@ -65,8 +62,7 @@ class QuasiNewtonMonitor(keras.callbacks.Callback):
         run = run_of(self.model.optimizer)
         self._traced(run.show_accepted)()
         run.raise_pending()
-        confirmed = run.state.phase.numpy() >= FIRST_TRIAL
-        if confirmed and run.state.status.numpy() != Status.RUNNING:
+        if run.has_ended:
             self.model.stop_training = True
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:

@@ -6,10 +6,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras import _checks, devices
+from tf_optim_extras import _checks, _internals, devices
 from tf_optim_extras._types import Config, Gradient, Nest, TensorLike, Variable
 from tf_optim_extras.problem.bounds import box_of, clipped
-from tf_optim_extras.quasi_newton import stepwise
+from tf_optim_extras.problem.problem import Loss
+from tf_optim_extras.problem.replay import NoReplayError, replayed
+from tf_optim_extras.quasi_newton import searches, stepwise
 from tf_optim_extras.quasi_newton.curvature import Curvature
 from tf_optim_extras.quasi_newton.solver import QuasiNewtonSolver
 from tf_optim_extras.quasi_newton.state import (
@@ -19,7 +21,7 @@ from tf_optim_extras.quasi_newton.state import (
     START,
     StampedVariables,
 )
-from tf_optim_extras.quasi_newton.stepwise import SteppedRun
+from tf_optim_extras.quasi_newton.stepped_run import SteppedRun
 from tf_optim_extras.result import Result
 from tf_optim_extras.solver import minimum
 from tf_optim_extras.solver.loss_inbox import DeferredError, LossInbox
@@ -52,6 +54,7 @@ class QuasiNewton(SolverOptimizer):
         self,
         tolerance: float,
         loss_tolerance: float,
+        iterations_per_step: int,
         name: str | None,
         **options: object,
     ) -> None:
@@ -61,7 +64,10 @@ class QuasiNewton(SolverOptimizer):
         self.loss_tolerance = _checks.real(
             "loss_tolerance", loss_tolerance, at_least=0, below=1
         )
-        method = type(self).__name__
+        self.iterations_per_step = _checks.integer(
+            "iterations_per_step", iterations_per_step, at_least=1
+        )
+        method, self._has_fallen_back = type(self).__name__, False
         self._inbox = LossInbox(method)
         self._inconsistent = DeferredError(
             f"{method} needs the same loss on every step, but the loss or its gradient "
@@ -108,6 +114,7 @@ class QuasiNewton(SolverOptimizer):
         """For the drivers: get ready to solve `task`."""
         run = super().start_run(task)
         self._run.state.phase.assign(count(START), read_value=False)
+        self._run.origin.state.steps.assign(count(0), read_value=False)
         self._run.tf32, run.close = run.problem.tf32, self._run.note_end
         return run
 
@@ -124,6 +131,8 @@ class QuasiNewton(SolverOptimizer):
         loss: TensorLike | None = None,
     ) -> None:
         """Take one evaluation, and move the weights to the next point to try.
+
+        In a model's traced `train_step`, run `iterations_per_step` whole line searches.
 
         Args:
             grads: the gradient of `loss`, one entry per variable.
@@ -164,21 +173,55 @@ class QuasiNewton(SolverOptimizer):
         by_variable = {id(backing(v)): g for v, g in zip(variables, grads, strict=True)}
         gradient = layout.flatten([by_variable[id(v)] for v in layout.variables])
         halt = ~present | self._inconsistent.is_set
+        model = None if tf.executing_eagerly() else _internals.stepping_model()
+        take = self._step if model is None else self._searches
 
         def step(
             strategy: tf.distribute.Strategy, loss: Nest, gradient: Nest, halt: Nest
         ) -> tf.Tensor:
             loss, gradient = (devices.summed(strategy, x) for x in (loss, gradient))
-            return self._step(
-                loss, gradient, strategy.experimental_local_results(halt)[0]
-            )
+            return take(loss, gradient, strategy.experimental_local_results(halt)[0])
 
         if tf.distribute.has_strategy() and tf.distribute.get_replica_context():
             context = tf.distribute.get_replica_context()
             inconsistent = context.merge_call(step, args=(loss, gradient, halt))
         else:
-            inconsistent = self._step(loss, gradient, halt)
-        self._inconsistent.raise_if(inconsistent)
+            inconsistent = take(loss, gradient, halt)
+        is_checked = model is not None and _internals.call_after_steps(
+            model, run.raise_pending
+        )
+        self._inconsistent.raise_if(inconsistent, is_checked)
+
+    def _searches(
+        self, loss: tf.Tensor, gradient: tf.Tensor, halt: tf.Tensor
+    ) -> tf.Tensor:
+        """Run whole searches if the step can be replayed, and else one evaluation."""
+        run, layout = self._run, self._run.layout
+        try:
+            closure = replayed(layout, loss, gradient)
+        except NoReplayError as reason:
+            if not self._has_fallen_back:
+                self._has_fallen_back = True
+                _checks.warn(
+                    f"{type(self).__name__} takes only one evaluation in each step, "
+                    f"since this step cannot be run again: {reason}. Between steps the "
+                    "weights are then a trial point, so add the callback "
+                    "`QuasiNewtonMonitor` and more epochs, or use `minimize`."
+                )
+            return self._step(loss, gradient, halt)
+        found = Evaluation(layout.read(), scalar(loss), gradient, scalar([]))
+        view = Loss(closure, 0, run.box, max(epsilon(loss.dtype), layout.epsilon))
+        before, origin = run.store.read(), run.origin.read()
+        budget = count(self.iterations_per_step)
+        step = searches.step(
+            self._solver(layout), view, before, origin, found, budget, halt
+        )
+        layout.write(step.weights)
+        backing(self.iterations).assign_add(step.state.iterations - before.iterations)
+        run.store.write(step.state, before)
+        run.origin.write(step.origin, origin)
+        # Reading the count back makes a failed assertion wait until it is stored.
+        return step.inconsistent & (tf.convert_to_tensor(run.origin.state.steps) == 0)
 
     def _step(self, loss: tf.Tensor, gradient: tf.Tensor, halt: tf.Tensor) -> tf.Tensor:
         run = self._run
@@ -198,7 +241,7 @@ class QuasiNewton(SolverOptimizer):
         """Leave the weights at the last accepted point. `model.fit` calls this.
 
         The next step evaluates afresh, so call it also before changing the data.
-        Errors that an XLA-compiled step could not raise are raised here.
+        Errors that a traced step could not raise are raised here.
         """
         if not self.built:
             return
@@ -261,6 +304,7 @@ class QuasiNewton(SolverOptimizer):
             "name": self.name,
             "tolerance": self.tolerance,
             "loss_tolerance": self.loss_tolerance,
+            "iterations_per_step": self.iterations_per_step,
         }
 
 

@@ -67,7 +67,7 @@ class QuasiNewtonSolver(Solver[Loss, EngineState]):
             return evaluations + 1, _taken(loss.box, now, found)
 
         evaluations, parts = tf.while_loop(
-            lambda _, parts: wants_probe(_whole(state, parts)),
+            lambda _, parts: self.status(_whole(state, parts)) == Status.UNSCALED,
             probe,
             (state.evaluations, _parts(state)),
             parallel_iterations=1,

@@ -1,4 +1,4 @@
-"""The engine driven from outside, one evaluation per call, as `model.fit` does.
+"""The engine driven from outside, one evaluation per call, as in the user's own loop.
 
 The caller can change the weights or the data between calls without saying so,
 and can pass mini-batches. So each call first checks that the weights are where
@@ -21,9 +21,6 @@ from tf_optim_extras.quasi_newton.state import (
     EngineState,
     Settings,
 )
-from tf_optim_extras.result import Result, StatusName
-from tf_optim_extras.solver.loss_inbox import DeferredError
-from tf_optim_extras.solver.optimizer import Built
 from tf_optim_extras.solver.statuses import Status
 from tf_optim_extras.tensors import Evaluation, count, largest, scalar, select, times
 
@@ -62,7 +59,7 @@ def step(
     running = state.status == Status.RUNNING
     expected = undisturbed(state, found.point, box)
     revisit = (phase == REPEAT) | ~running | (search.stage == line_search.ORIGIN)
-    changed = expected & revisit & ~_agrees(state, found, box)
+    changed = expected & revisit & ~agrees(state, found, box)
     inconsistent = changed & (phase == REPEAT) & ~halt
     halt = halt | inconsistent
     fresh = (~expected | changed) & ~halt
@@ -94,7 +91,7 @@ def step(
     return Step(state._replace(phase=phase), weights, inconsistent)
 
 
-def _agrees(state: EngineState, found: Evaluation, box: Box | None) -> tf.Tensor:
+def agrees(state: EngineState, found: Evaluation, box: Box | None) -> tf.Tensor:
     """Whether `found` repeats the accepted evaluation, up to a new row order.
 
     The limits are heuristic: half the digits, plus the rounding error of
@@ -114,55 +111,3 @@ def _agrees(state: EngineState, found: Evaluation, box: Box | None) -> tf.Tensor
         (tf.abs(found.value - state.value) <= value_limit)
         & (largest(now - before) <= gradient_limit),
     )
-
-
-class SteppedRun:
-    """A built optimizer's run in `model.fit`, or in the user's own loop."""
-
-    def __init__(self, parts: Built, errors: tuple[DeferredError, ...]) -> None:
-        self.layout, self.store, self.errors = parts.layout, parts.store, errors
-        #: The variables that hold the state.
-        self.state: EngineState = parts.store.state
-        #: The bounds of the variables' constraints, as of the last step's trace.
-        self.box: Box | None = None
-        #: Whether TensorFloat-32 has rounded products in the last loss.
-        self.tf32 = False
-        self._ends: dict[bytes, tuple[StatusName, str]] = {}
-
-    def note_end(self, result: Result) -> None:
-        """Keep what a driver's test of a minimum has found, which the state lacks."""
-        is_tested = result.status in ("converged", "stalled")
-        self._ends = (
-            {self._stamp(): (result.status, result.message)} if is_tested else {}
-        )
-
-    def noted_end(self) -> tuple[StatusName, str] | None:
-        """Return the noted status and message, unless the run has gone on since."""
-        return self._ends.get(self._stamp())
-
-    def _stamp(self) -> bytes:
-        return self.state.stamp.numpy().tobytes()
-
-    def raise_pending(self) -> None:
-        """Raise an error that a step under XLA could not."""
-        for error in self.errors:
-            error.check()
-
-    def show_accepted(self) -> None:
-        """Move the weights from the trial point, if there, to the accepted one."""
-        state, weights = self.store.read(), self.layout.read()
-        ours = undisturbed(state, weights, self.box)
-        self.layout.write(tf.where(ours, state.point, weights))
-
-    def show_trial(self) -> None:
-        """Undo `show_accepted`, unless the weights have been changed since."""
-        state, weights = self.store.read(), self.layout.read()
-        ours = tf.reduce_all(weights == state.point)
-        self.layout.write(tf.where(ours, next_point(state, self.box), weights))
-
-    def suspend(self) -> None:
-        """Rest on the accepted point. The next step evaluates afresh."""
-        if tf.executing_eagerly() and self.state.phase.numpy() == START:
-            return
-        self.show_accepted()
-        self.state.phase.assign(count(START))

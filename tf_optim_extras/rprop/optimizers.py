@@ -35,6 +35,8 @@ class Rprop(ResumableOptimizer):
     step_min = property(attrgetter("_sizes.step_min"))
     step_max = property(attrgetter("_sizes.step_max"))
 
+    _has_warned = False
+
     def __init__(
         self,
         step_inc: float = 1.2,
@@ -102,7 +104,23 @@ class Rprop(ResumableOptimizer):
                 "call `optimizer.apply(grads, variables)`."
             )
         variables = list(self._built_for() if variables is None else variables)
+        if tf.distribute.has_strategy() and tf.distribute.get_replica_context():
+            # Only the main thread can see the `fit`.
+            tf.distribute.get_replica_context().merge_call(self._look_at_batches)
+        else:
+            self._look_at_batches()
         return arguments.gradients(list(grads), variables), variables
+
+    def _look_at_batches(self, _: tf.distribute.Strategy | None = None) -> None:
+        batches = _internals.batches_in_an_epoch() or 1
+        if batches > (self.gradient_accumulation_steps or 1) and not self._has_warned:
+            self._has_warned = True
+            _checks.warn(
+                f"{type(self).__name__} is training on {batches:,} mini-batches. Their "
+                "noise flips the gradient's signs, which shrinks its steps until the "
+                "weights stand still. Pass `batch_size=len(x)` to `fit`, or use "
+                "`tf_optim_extras.fit_full_batch`."
+            )
 
     def update_step(
         self, gradient: Gradient, variable: Variable, learning_rate: TensorLike

@@ -1,5 +1,7 @@
 """How the loss reaches an optimizer, and how a traced step reports an error."""
 
+import threading
+
 import tensorflow as tf
 
 from tf_optim_extras import _internals
@@ -35,17 +37,18 @@ class DeferredError:
         """Whether a compiled step has met the error since the last `check`."""
         return tf.convert_to_tensor(self._set) > 0
 
-    def raise_if(self, condition: tf.Tensor) -> tf.Tensor:
+    def raise_if(self, condition: tf.Tensor, is_checked: bool = False) -> tf.Tensor:
         """Report the error if the scalar `condition` holds, and return `condition`.
 
-        In a graph, whatever depends on the result waits for the assertion.
+        In a graph, whatever depends on the result waits for the assertion. There is
+        none if `is_checked` promises that `check` follows each step.
         """
         if tf.executing_eagerly():
             if condition:
                 raise ValueError(self.message)
             return tf.constant(False)
         assertions = []
-        if not _internals.in_xla():
+        if not (is_checked or _internals.in_xla()):
             assertions.append(tf.debugging.Assert(~condition, [self.message]))
         with tf.control_dependencies(assertions):
             self._set.assign(tf.cast(self.is_set | condition, tf.int64))
@@ -77,16 +80,18 @@ class LossInbox:
             f"{owner} needs the loss, and this step supplied none. In your own loop "
             "or `train_step`, call `optimizer.apply(grads, variables, loss=loss)`. "
             "Loss scaling hides the loss: do not use `LossScaleOptimizer`, and with "
-            "mixed precision pass `auto_scale_loss=False` to `compile`."
+            "mixed precision pass `auto_scale_loss=False` to `compile`. For a DeepXDE "
+            "model, call `tf_optim_extras.integrations.deepxde.train`."
         )
         self._loss = _replica_local(0.0, tf.float64)
         self._fresh = _replica_local(0, tf.int64)
         self._dtype: tf.DType | None = None
+        self._traced = threading.local()  # Each replica is traced in its own thread.
 
     def put(self, loss: TensorLike) -> None:
         """Keep this replica's share of the loss for the next `take`."""
         loss = _scalar(loss)
-        self._dtype = loss.dtype
+        self._dtype, self._traced.loss = loss.dtype, loss
         self._loss.assign(tf.cast(loss, tf.float64))
         self._fresh.assign(tf.constant(1, tf.int64))
 
@@ -96,6 +101,10 @@ class LossInbox:
         An explicit `loss` wins over the kept one. Where there was none, the
         caller must leave the weights alone.
         """
+        kept = vars(self._traced).pop("loss", None)
+        if loss is None and tf.is_symbolic_tensor(kept):
+            # The tensor itself shows how the loss comes from the weights.
+            loss = kept if kept.graph is tf.compat.v1.get_default_graph() else None
         if loss is not None:
             loss, present = _scalar(loss), tf.constant(True)
         elif self._dtype is None:

@@ -10,13 +10,12 @@ import deepxde as dde
 import numpy as np
 import tensorflow as tf
 
+from tf_optim_extras._internals import replaced
 from tf_optim_extras._types import Args, Nest
+from tf_optim_extras.integrations.deepxde import conditions
 from tf_optim_extras.problem import programs
 from tf_optim_extras.problem.activations import plain_tanh
 from tf_optim_extras.variables import layers_in
-
-#: Conditions whose error is one output minus a known value, row by row.
-_ON_VALUES = (dde.icbc.DirichletBC, dde.icbc.IC, dde.icbc.PointSetBC)
 
 
 def batch_of(model: dde.Model) -> Args:
@@ -30,10 +29,21 @@ class _Function:
 
     def __init__(self, model: dde.Model) -> None:
         self.model = model
+        self.is_pde = type(model.data) in (dde.data.PDE, dde.data.TimePDE)
+        self._take_tensors = conditions.take_tensors(model) if self.is_pde else []
+
+    @property
+    def has_only_args(self) -> bool:
+        """Whether new points reach it through `args` alone, so that its trace holds."""
+        return self.is_pde and all(self._take_tensors)
 
     def args(self) -> Args:
         """Return the arguments for the model's present training data."""
-        return batch_of(self.model)
+        known = conditions.known_values(self.model.data) if self.is_pde else []
+        return *batch_of(self.model), known
+
+    def _conditions(self, known: conditions.Known) -> list[conditions.Fed]:
+        return list(map(conditions.Fed, self.model.data.bcs, known, self._take_tensors))
 
     def compute(self, *args: Nest) -> Nest:
         raise NotImplementedError
@@ -55,8 +65,21 @@ class _Function:
 class WeightedLoss(_Function):
     """The sum of the model's weighted losses, and each as a named term."""
 
-    def compute(self, *batch: Nest) -> Nest:
-        losses = self.model.outputs_losses_train.python_function(*batch)[1]
+    def __init__(self, model: dde.Model) -> None:
+        super().__init__(model)
+        self._own = model.outputs_losses_train.python_function
+
+    def outputs_and_losses(self, *args: Nest) -> tuple[Nest, tf.Tensor]:
+        """Do what the model's `outputs_losses_train` does."""
+        *batch, known = args
+        own = self._own
+        if not self.is_pde:
+            return own(*batch)
+        with replaced(self.model.data, "bcs", self._conditions(known)):
+            return own(*batch)
+
+    def compute(self, *args: Nest) -> Nest:
+        losses = self.outputs_and_losses(*args)[1]
         return tf.reduce_sum(losses), _named(tf.unstack(losses))
 
 
@@ -71,18 +94,31 @@ class _Errors(_Function):
         pairs = zip(roots, errors, strict=True)
         return _named([tf.cast(root, error.dtype) * error for root, error in pairs])
 
-    def errors(self, *batch: Nest) -> list[tf.Tensor]:
-        model, errors = self.model, []
-        inputs, targets, model.net.auxiliary_vars = batch
+    def errors(self, *args: Nest) -> list[tf.Tensor]:
+        model, errors, means = self.model, [], []
+        inputs, targets, model.net.auxiliary_vars, known = args
 
         def note(expected: tf.Tensor, found: tf.Tensor) -> tf.Tensor:
             errors.append(found - expected)
-            return tf.reduce_mean(tf.square(errors[-1]))
+            means.append(tf.zeros([], errors[-1].dtype))
+            return means[-1]
 
         outputs = model.net(inputs, training=True)
         aux = [model.net] if dde.config.autodiff == "forward" else None
-        model.data.losses_train(targets, outputs, note, inputs, model, aux=aux)
-        return errors
+        bcs = (
+            self._conditions(known) if self.is_pde else getattr(model.data, "bcs", None)
+        )
+        with replaced(model.data, "bcs", bcs):
+            losses = model.data.losses_train(
+                targets, outputs, note, inputs, model, aux=aux
+            )
+        blocks = []
+        for loss in tf.nest.flatten(losses):
+            # A loss may average several, as that of an operator does over functions.
+            pairs = zip(errors, tf.gradients(loss, means), strict=True)
+            parts = [error for error, factor in pairs if factor is not None]
+            blocks.append(tf.concat(parts, 0) if len(parts) > 1 else parts[0])
+        return blocks
 
 
 class _PointwiseErrors(_Errors):
@@ -93,46 +129,36 @@ class _PointwiseErrors(_Errors):
     """
 
     def args(self) -> Args:
-        data, (points, _, auxiliary) = self.model.data, batch_of(self.model)
-        ends = np.cumsum([0, *data.num_bcs]).tolist()
-        known = []
-        for bc, first, end in zip(data.bcs, ends, ends[1:], strict=False):
-            if type(bc) in _ON_VALUES:
-                zeros = tf.zeros([end, bc.component + 1], points.dtype)
-                values = -bc.error(points, None, zeros, first, end).numpy()
-                known.append((points[first:end], values))
-        inside = slice(ends[-1], None)
-        return points[inside], None if auxiliary is None else auxiliary[inside], known
+        points, _, auxiliary, known = super().args()
+        ranges = list(conditions.ranges(self.model.data))
+        inside = slice(ranges[-1].stop if ranges else 0, None)
+        extra = None if auxiliary is None else auxiliary[inside]
+        return points[inside], extra, [points[rows] for rows in ranges], known
 
     def errors(self, *args: Nest) -> list[tf.Tensor]:
-        (inside, auxiliary, known), net, data = args, self.model.net, self.model.data
-        errors, known, first = [], iter(known), 0
+        (inside, auxiliary, edges, known), net = args, self.model.net
+        data, errors = self.model.data, []
         if data.pde is not None:
             outputs = net(inside, training=True)
             if dde.config.autodiff == "forward":
                 outputs = outputs, net
             more = [auxiliary] * (dde.utils.get_num_args(data.pde) == 3)
             errors = tf.nest.flatten(data.pde(inside, outputs, *more))
-        for bc, rows in zip(data.bcs, data.num_bcs, strict=True):
-            own, first = data.train_x[first : first + rows], first + rows
-            if type(bc) in _ON_VALUES:
-                inputs, values = next(known)
-                errors.append(
-                    net(inputs, training=True)[:, bc.component, None] - values
-                )
-            else:
-                inputs = tf.constant(own)
-                outputs = net(inputs, training=True)
-                errors.append(bc.error(own, inputs, outputs, 0, rows))
+        for bc, inputs, rows in zip(
+            self._conditions(known), edges, conditions.ranges(data), strict=True
+        ):
+            outputs = net(inputs, training=True)
+            errors.append(
+                bc.error(data.train_x[rows], inputs, outputs, 0, inputs.shape[0])
+            )
         return errors
 
 
-def residuals_of(model: dde.Model) -> _Errors:
+def residuals_of(loss: WeightedLoss) -> _Errors:
     """Return residuals whose mean squares are the model's present training losses."""
-    pointwise = type(model.data) in (dde.data.PDE, dde.data.TimePDE)
-    terms = WeightedLoss(model)(*batch_of(model))[1]
+    model, terms = loss.model, loss(*loss.args())[1]
     wanted, cause = np.array([terms[name] for name in _named(terms)]), None
-    for kind in [_PointwiseErrors] * pointwise + [_Errors]:
+    for kind in [_PointwiseErrors] * loss.is_pde + [_Errors]:
         residuals = kind(model)
         try:
             blocks = residuals(*residuals.args())

@@ -10,6 +10,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tf_optim_extras import _checks
+from tf_optim_extras._internals import replaced
 from tf_optim_extras._types import Optimizer, Switch, VariableBounds
 from tf_optim_extras.drivers.functions import least_squares, minimize
 from tf_optim_extras.drivers.options import check_options
@@ -34,6 +35,12 @@ def train(
     target_loss: float | None = None,
     jit_compile: Switch = "auto",
     verbose: bool = True,
+    iterations: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    disregard_previous_best: bool = False,
+    model_restore_path: str | None = None,
+    model_save_path: str | None = None,
 ) -> Result:
     """Train a compiled `dde.Model`, in place of its own `train`.
 
@@ -52,6 +59,12 @@ def train(
         target_loss: as for `minimize`.
         jit_compile: as for `minimize`.
         verbose: print DeepXDE's table of losses.
+        iterations: DeepXDE's name for `max_iterations`.
+        epochs: its former name for that.
+        batch_size: refused if it makes mini-batches, as is that of the data.
+        disregard_previous_best: as for `dde.Model.train`.
+        model_restore_path: likewise.
+        model_save_path: likewise.
 
     Returns:
         A `Result` for this call. Its history has DeepXDE's weighted losses as
@@ -70,7 +83,15 @@ def train(
     _check_model(model)
     if optimizer is None and isinstance(model.opt_name, _METHODS):
         optimizer = model.opt_name
-    options = check_options(optimizer, max_iterations, 1, False, target_loss)
+    budgets = {n for n in (max_iterations, iterations, epochs) if n is not None}
+    if len(budgets) > 1:
+        raise ValueError(
+            "`max_iterations`, `iterations` and `epochs` are one setting, so pass only "
+            f"one of them. Received: {sorted(budgets)}"
+        )
+    options = check_options(
+        optimizer, min(budgets, default=None), 1, False, target_loss
+    )
     jit_compile = _checks.switch("jit_compile", jit_compile)
     if not isinstance(options.optimizer, _METHODS):
         raise TypeError(
@@ -78,39 +99,72 @@ def train(
             f"For others, use `model.train`. Received: optimizer={optimizer!r}"
         )
     display_every = _checks.integer("display_every", display_every, at_least=1)
+    _require_all_data(model.data, batch_size)
     hooks = _Hooks(model, list(callbacks or ()), display_every, bool(verbose))
     squares = isinstance(options.optimizer, LevenbergMarquardt)
-    function = losses.residuals_of(model) if squares else losses.WeightedLoss(model)
+    function = losses.residuals_of(hooks.loss) if squares else hooks.loss
+    if disregard_previous_best:
+        model.train_state.disregard_best()
+    if model_restore_path is not None:
+        model.restore(model_restore_path, verbose=int(verbose))
     hooks.begin()
     variables = model.net.trainable_variables + model.external_trainable_variables
     results: list[Result] = []
-    left = options.max_iterations
-    while True:
-        changed = hooks.begin_stretch()
-        result = (least_squares if squares else minimize)(
-            function,
-            variables,
-            options.optimizer,
-            args=function.args(),
-            max_iterations=min(hooks.stretch, left),
-            jit_compile=jit_compile,
-            verbose=False,
-            bounds=bounds,
-            target_loss=target_loss,
-            fixed_loss=bool(results) and not changed,
+
+    def run(budget: int, has_new_data: bool) -> Result:
+        is_stale = not results or (has_new_data and not function.has_only_args)
+        results.append(
+            (least_squares if squares else minimize)(
+                function,
+                variables,
+                options.optimizer,
+                args=function.args(),
+                max_iterations=budget,
+                jit_compile=jit_compile,
+                verbose=False,
+                bounds=bounds,
+                target_loss=target_loss,
+                fixed_loss=not is_stale,
+            )
         )
-        results.append(result)
+        return results[-1]
+
+    left, changed = options.max_iterations, False
+    while True:
+        result = run(min(hooks.stretch, left), hooks.begin_stretch() or changed)
         left -= result.iterations
         ended = result.status != "max_iterations" or not left
-        hooks.end_stretch(result.iterations, ended)
+        changed = hooks.end_stretch(result.iterations, ended)
+        if changed and (ended or model.stop_training):
+            # The result must describe the points that a callback has just drawn.
+            ended = run(0, changed).status != "max_iterations" or not left
         if ended or model.stop_training:
             break
     hooks.finish()
+    if model_save_path is not None:
+        model.save(model_save_path, verbose=int(verbose))
     if not ended:
         results[-1] = dataclasses.replace(
-            result, status="stopped", message="A callback asked to stop."
+            results[-1], status="stopped", message="A callback asked to stop."
         )
     return _joined(results)
+
+
+def _require_all_data(data: dde.data.Data, batch_size: int | None) -> None:
+    """Refuse mini-batches: a minimum of one says nothing of the others."""
+    own = getattr(data, "batch_size", None)
+    is_partial = own is not None and own < getattr(data, "num_func", math.inf)
+    if batch_size is not None:
+        part, whole = (
+            [np.shape(x) for x in tf.nest.flatten(data.train_next_batch(size))]
+            for size in (batch_size, None)
+        )
+        is_partial |= part != whole
+    if is_partial:
+        raise ValueError(
+            "`train` needs the same loss on every step, but a `batch_size` makes "
+            "mini-batches. Leave it out, also where you create the data, or use Adam."
+        )
 
 
 class _Hooks:
@@ -138,6 +192,8 @@ class _Hooks:
         self.callbacks.set_model(model)
         model.stop_training = False
         self._fetch()
+        self.loss = losses.WeightedLoss(model)
+        self._losses = tf.function(self.loss.outputs_and_losses, autograph=False)
 
     def begin(self) -> None:
         self._model.train_state.set_data_test(*self._model.data.test())
@@ -154,8 +210,7 @@ class _Hooks:
             a is b or np.array_equal(a, b) for a, b in zip(before, now, strict=False)
         )
 
-    def _record(self) -> None:
-        """Add the present losses and metrics to the model's history."""
+    def _forget_stale_trace(self) -> None:
         model = self._model
         rows = sum(getattr(model.data, "num_bcs", None) or ())
         boundary = model.train_state.X_train[:rows] if rows else ()
@@ -164,7 +219,16 @@ class _Hooks:
             own = model.outputs_losses_train.python_function
             model.outputs_losses_train = tf.function(own)
             self._boundary = boundary
-        model._test(verbose=int(self._verbose))
+
+    def _record(self) -> None:
+        """Add the present losses and metrics to the model's history."""
+        model = self._model
+        self._forget_stale_trace()
+        function = model.outputs_losses_train
+        if self.loss.has_only_args:
+            function = lambda *_: self._losses(*self.loss.args())  # noqa: E731
+        with replaced(model, "outputs_losses_train", function):
+            model._test(verbose=int(self._verbose))
         self._recorded = self._done
 
     def begin_stretch(self) -> bool:
@@ -173,27 +237,28 @@ class _Hooks:
         self.callbacks.on_batch_begin()
         return self._fetch()
 
-    def end_stretch(self, iterations: int, is_last: bool) -> None:
-        """Give the callbacks one turn for each iteration, which is how they count."""
+    def end_stretch(self, iterations: int, is_last: bool) -> bool:
+        """Give the callbacks a turn for each iteration, and say if the data changed."""
         state, callbacks = self._model.train_state, self.callbacks
-        state.iteration += iterations
-        state.step += iterations
         self._done += iterations
-        if is_last or self._done % self._display_every == 0:
-            self._record()
         for turn in range(iterations):
-            if turn:
-                callbacks.on_epoch_begin()
-                callbacks.on_batch_begin()
-            callbacks.on_batch_end()
-            callbacks.on_epoch_end()
-            if self._model.stop_training:
-                break
+            state.iteration += 1
+            state.step += 1
+            is_due = is_last or self._done % self._display_every == 0
+            if turn == iterations - 1 and is_due:
+                self._record()
+            if not self._model.stop_training:
+                if turn:
+                    callbacks.on_epoch_begin()
+                    callbacks.on_batch_begin()
+                callbacks.on_batch_end()
+                callbacks.on_epoch_end()
+        return self._fetch()
 
     def finish(self) -> None:
         if self._recorded != self._done:
-            self._fetch()
             self._record()
+        self._forget_stale_trace()
         self.callbacks.on_train_end()
         if self._verbose:
             print()

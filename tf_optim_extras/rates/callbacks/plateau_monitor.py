@@ -64,7 +64,8 @@ class PlateauMonitor(OptimizerCallback):
         self._met_rule = None
         fit = _internals.running_fit(self.model)
         validates = fit.get("validation_data") is not None
-        self._validates_sometimes = validates and fit.get("validation_freq", 1) != 1
+        given = fit if validates else self.params or {}  # As `fit_full_batch` gives it.
+        self._validates_sometimes = given.get("validation_freq", 1) != 1
         self._precede_savers()
 
     def must_precede(self, saver: keras.callbacks.Callback) -> bool:
