@@ -114,7 +114,7 @@ class QuasiNewton(SolverOptimizer):
         """For the drivers: get ready to solve `task`."""
         run = super().start_run(task)
         self._run.state.phase.assign(count(START), read_value=False)
-        self._run.origin.state.steps.assign(count(0), read_value=False)
+        self._run.origin.steps.assign(count(0), read_value=False)
         self._run.tf32, run.close = run.problem.tf32, self._run.note_end
         return run
 
@@ -211,7 +211,10 @@ class QuasiNewton(SolverOptimizer):
             return self._step(loss, gradient, halt)
         found = Evaluation(layout.read(), scalar(loss), gradient, scalar([]))
         view = Loss(closure, 0, run.box, max(epsilon(loss.dtype), layout.epsilon))
-        before, origin = run.store.read(), run.origin.read()
+        before, origin = (
+            run.store.read(),
+            tf.nest.map_structure(tf.convert_to_tensor, run.origin),
+        )
         budget = count(self.iterations_per_step)
         step = searches.step(
             self._solver(layout), view, before, origin, found, budget, halt
@@ -219,9 +222,10 @@ class QuasiNewton(SolverOptimizer):
         layout.write(step.weights)
         backing(self.iterations).assign_add(step.state.iterations - before.iterations)
         run.store.write(step.state, before)
-        run.origin.write(step.origin, origin)
+        for variable, value in zip(run.origin, step.origin, strict=True):
+            variable.assign(value)
         # Reading the count back makes a failed assertion wait until it is stored.
-        return step.inconsistent & (tf.convert_to_tensor(run.origin.state.steps) == 0)
+        return step.inconsistent & (tf.convert_to_tensor(run.origin.steps) == 0)
 
     def _step(self, loss: tf.Tensor, gradient: tf.Tensor, halt: tf.Tensor) -> tf.Tensor:
         run = self._run

@@ -10,7 +10,6 @@ from tf_optim_extras.quasi_newton.stepwise import next_point, undisturbed
 from tf_optim_extras.result import Result, StatusName
 from tf_optim_extras.solver.loss_inbox import DeferredError
 from tf_optim_extras.solver.optimizer import Built
-from tf_optim_extras.solver.protocol import StateVariables
 from tf_optim_extras.solver.statuses import Status
 from tf_optim_extras.tensors import count
 
@@ -24,7 +23,7 @@ class SteppedRun:
         self.state: EngineState = parts.store.state
         blank = Origin(count(0), tf.zeros_like(self.state.point), count(0))
         #: It is not saved, since a loaded run begins a new `fit`.
-        self.origin = StateVariables(Origin(*map(_unsaved, blank)))
+        self.origin = Origin(*map(_unsaved, blank))
         #: The bounds of the variables' constraints, as of the last step's trace.
         self.box: Box | None = None
         #: Whether TensorFloat-32 has rounded products in the last loss.
@@ -49,8 +48,7 @@ class SteppedRun:
     def has_ended(self) -> bool:
         """Whether the run is over, and a second step has shown that its data stay."""
         is_confirmed = (
-            self.state.phase.numpy() >= FIRST_TRIAL
-            or self.origin.state.steps.numpy() > 1
+            self.state.phase.numpy() >= FIRST_TRIAL or self.origin.steps.numpy() > 1
         )
         return bool(is_confirmed and self.state.status.numpy() != Status.RUNNING)
 
@@ -73,7 +71,7 @@ class SteppedRun:
 
     def suspend(self) -> None:
         """Rest on the accepted point. The next step evaluates afresh."""
-        self.origin.state.steps.assign(count(0))
+        self.origin.steps.assign(count(0))
         if tf.executing_eagerly() and self.state.phase.numpy() == START:
             return
         self.show_accepted()
