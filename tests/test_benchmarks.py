@@ -12,7 +12,7 @@ from benchmarks.sections import SECTIONS
 PACES = {
     "ours.Evaluations": 0.25,
     "ours.ModelFit": 5,
-    ("steps_per_execution", 100): 3,
+    ("iterations_per_step", 200): 3,
     ("method", "Adam"): 4,
     ("setup", "wrapper"): 1.25,
     ("setup", "callback"): 3,
@@ -71,7 +71,7 @@ def _known_workers(monkeypatch):
         ("accuracy", [20]),
         ("starts", [0.5]),
         ("calls", [1000 * 2 / 500, 1.5] * 2),
-        ("model-fit", [3, 5]),
+        ("model-fit", [5, 3]),
         ("first-call", [0.5] * 3),
         ("tensors", [0.25, 0.25]),
         ("memory", [400 / 160]),  # The history is 160 MB.

@@ -166,10 +166,14 @@ def running_fit(model: keras.Model | None = None) -> dict[str, Any]:
     return {}
 
 
-def batches_in_an_epoch() -> int | None:
-    """Return how many batches the data of the running `fit` has, if that is known."""
-    iterator = running_fit().get("epoch_iterator")
-    return None if iterator is None else iterator.data_adapter.num_batches
+def data_of_fit() -> tuple[object, object, int | None] | None:
+    """Return the running `fit`'s reader, its `x`, and how many batches that has."""
+    fit = running_fit()
+    if not fit:
+        return None
+    with tf.init_scope():
+        reader = fit["epoch_iterator"].data_adapter
+        return reader, fit["x"], reader.num_batches
 
 
 def stepping_model() -> keras.Model | None:

@@ -155,6 +155,20 @@ def with_class_weight(data: Data, class_weight: Mapping[int, float]) -> Data:
     return data._replace(sample_weight=tf.constant(weights))
 
 
+def has_mini_batches(x: Nest, batches: int | None) -> bool:
+    """Whether what `fit` takes is known to come in batches of different rows."""
+    if not isinstance(x, tf.data.Dataset):
+        return (batches or 1) > 1
+    # A source of unknown length may be one that can be read only once.
+    if x.cardinality() in (0, 1, tf.data.UNKNOWN_CARDINALITY):
+        return False
+    first, second = (
+        [np.sort(t, None) for t in _tensors(batch) if _is_array(t)]
+        for batch in x.take(2)
+    )
+    return not all(map(np.array_equal, first, second))
+
+
 def _is_source(x: Nest) -> bool:
     """Whether `x` yields batches, as datasets, generators and loaders do."""
     if isinstance(x, tf.data.Dataset | keras.utils.PyDataset):

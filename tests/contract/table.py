@@ -120,15 +120,17 @@ OPTIMIZERS = [
     ),
     Entry(
         toe.LBFGS,
-        TOLERANCES | {"history_size": 3},
+        TOLERANCES | {"history_size": 3, "iterations_per_step": 2},
         BAD_TOLERANCES
+        | {"iterations_per_step": NOT_A_COUNT}
         | {"history_size": [15_000, *NOT_A_COUNT], "max_matrix_bytes": NOT_A_COUNT},
     ),
     *(
         Entry(
             kind,
-            TOLERANCES | {"max_matrix_bytes": 10**6},
-            BAD_TOLERANCES | {"max_matrix_bytes": NOT_A_COUNT},
+            TOLERANCES | {"max_matrix_bytes": 10**6, "iterations_per_step": 2},
+            BAD_TOLERANCES
+            | dict.fromkeys(["max_matrix_bytes", "iterations_per_step"], NOT_A_COUNT),
         )
         for kind in (toe.BFGS, toe.SSBFGS, toe.SSBroyden)
     ),

@@ -347,7 +347,7 @@ def test_changed_data_is_seen_in_a_closure_and_in_pandas():
 @pytest.mark.parametrize(
     ("residuals", "options", "error", "words"),
     [
-        (lambda p: [p, p], {}, TypeError, "a list.*dict"),
+        (lambda p: [p, [p]], {}, TypeError, "place 1.*a list.*dict"),
         (lambda p: {}, {}, ValueError, "empty dict"),
         (lambda p: {"a": p[:0]}, {}, ValueError, "'a' must not be empty"),
         (lambda p: {"loss": p}, {}, ValueError, "Rename"),

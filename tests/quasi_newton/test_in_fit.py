@@ -182,12 +182,21 @@ def test_train_on_batch_refuses_mini_batches_too():
     assert model.optimizer.iterations.numpy() == 0
 
 
-def test_rprop_warns_once_of_mini_batches():
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_rprop_warns_once_of_mini_batches(as_dataset):
+    rows = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(len(X))
+
+    def train(size):
+        if not as_dataset:
+            return model.fit(X, Y, batch_size=size, epochs=2, verbose=0)
+        batches = rows.batch(size).repeat()
+        return model.fit(batches, steps_per_epoch=5, verbose=0, shuffle=False)
+
     model = small_model()
     model.compile(toe.IRpropMinus(), "mse")
-    fit(model)
-    with pytest.warns(toe.UsageWarning, match=r"5 mini-batches.*batch_size") as caught:
-        model.fit(X, Y, batch_size=10, epochs=2, verbose=0)
+    train(len(X))
+    with pytest.warns(toe.UsageWarning, match=r"mini-batches.*batch_size") as caught:
+        train(10)
     assert sum(w.category is toe.UsageWarning for w in caught) == 1
 
 

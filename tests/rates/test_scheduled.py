@@ -35,6 +35,7 @@ def fitted(optimizer, mode="graph", batch_size=8, callbacks=(), **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", INNER)
+@pytest.mark.filterwarnings("ignore:IRpropMinus is training on mini-batches")
 def test_plain_wrapper_equals_its_inner_optimizer(name, mode):
     wrapped = fitted(toe.ScheduledOptimizer(INNER[name](0.1)), mode)
     plain = fitted(INNER[name](0.1), mode)
@@ -44,6 +45,7 @@ def test_plain_wrapper_equals_its_inner_optimizer(name, mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [Adam, AdamW, toe.IRpropMinus])
+@pytest.mark.filterwarnings("ignore:IRpropMinus is training on mini-batches")
 def test_equals_keras_with_the_same_schedule_and_clipping(make, float64):
     schedule = keras.optimizers.schedules.CosineDecay(0.1, 8)
     wrapper = toe.ScheduledOptimizer(make(), schedule, max_grad_norm=0.01)

@@ -152,8 +152,8 @@ def test_a_model_with_a_layer_frozen_since_training_loads(make, suffix, tmp_path
         other.optimizer.build(other.trainable_variables)
         return other
 
-    with pytest.warns(UsageWarning, match="does not fit"):
-        loaded = reloaded()
+    loaded = reloaded()
+    assert loaded.optimizer.iterations.numpy() == model.optimizer.iterations.numpy()
     np.testing.assert_equal(flat_weights(loaded), flat_weights(model))
     assert (flat_weights(train(loaded, 4)) != flat_weights(model)).any()
 

@@ -101,6 +101,16 @@ def test_other_pickles_still_work(folder):
         assert others["covariance"].standard_errors == pytest.approx(1)
 
 
+def test_a_frozen_layer_costs_a_file_without_a_roster_its_optimizer_with_a_warning():
+    model = frozen.compiled("IRpropMinus", 9)
+    before, model.layers[0].trainable = model.get_weights()[0], False
+    with pytest.warns(toe.UsageWarning, match="now frozen"):
+        toe.load_state(
+            FOLDERS[1] / "IRpropMinus.state.weights.h5", model, model.optimizer
+        )
+    assert (model.get_weights()[0] != before).any()
+
+
 @pytest.mark.slow
 @each_folder()
 def test_pickles_open_without_an_import(folder):

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 import tf_optim_extras as toe
 from tests.helpers import flat_weights, small_data, small_model
-from tf_optim_extras import UsageWarning, load_state, save_state
+from tf_optim_extras import load_state, save_state
 
 X, Y = small_data(12)
 
@@ -80,13 +80,14 @@ for name, make in OPTIMIZERS.items():
     load_state(path, parts, optimizer)
     np.save(f"{sys.argv[1]}/{name}.npy", train(parts, optimizer))
 
-def write_and_die(group, name, value, write=h5py.Group.__setitem__):
-    write(group, name, value)
-    if name == "3":
+def write_and_die(group, name, write=h5py.Group.create_dataset, **options):
+    written = write(group, name, **options)
+    if name == "variables/3":
         group.file.flush()
         os.kill(os.getpid(), signal.SIGKILL)
+    return written
 
-h5py.Group.__setitem__ = write_and_die
+h5py.Group.create_dataset = write_and_die
 save_state(path, parts, optimizer)
 """
 
@@ -139,15 +140,15 @@ def test_other_holders_keep_their_frozen_variables_too(kind, path):
     assert int(loaded.parts[1]) == 1
 
 
-def test_freezing_a_layer_costs_only_the_optimizers_state(path):
+def test_freezing_a_layer_costs_only_the_curvature(path):
     (parts, optimizer), other = (unknowns(1), toe.LBFGS()), unknowns(2)
     train(parts, optimizer)
     for each in (parts, other):
         each["net"].stack[0].trainable = False
     save_state(path, parts, optimizer)
-    with pytest.warns(UsageWarning, match="now frozen"):
-        load_state(path, other, toe.LBFGS())
+    load_state(path, other, loaded := toe.LBFGS())
     np.testing.assert_array_equal(values(other), values(parts))
+    assert loaded.iterations.numpy() == optimizer.iterations.numpy() > 0
 
 
 def test_every_replica_is_loaded(path, strategy):

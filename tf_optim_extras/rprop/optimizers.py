@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_optim_extras import _checks, _internals, devices
 from tf_optim_extras._types import Config, Gradient, Nest, Rate, TensorLike, Variable
+from tf_optim_extras.data import has_mini_batches
 from tf_optim_extras.rprop import arguments, rule
 from tf_optim_extras.rprop.control import RpropControl
 from tf_optim_extras.saving.resumable import ResumableOptimizer
@@ -35,7 +36,8 @@ class Rprop(ResumableOptimizer):
     step_min = property(attrgetter("_sizes.step_min"))
     step_max = property(attrgetter("_sizes.step_max"))
 
-    _has_warned = False
+    #: Whether it has warned of mini-batches, and the id of the data that it saw last.
+    _has_warned, _seen_data = False, 0
 
     def __init__(
         self,
@@ -112,11 +114,18 @@ class Rprop(ResumableOptimizer):
         return arguments.gradients(list(grads), variables), variables
 
     def _look_at_batches(self, _: tf.distribute.Strategy | None = None) -> None:
-        batches = _internals.batches_in_an_epoch() or 1
-        if batches > (self.gradient_accumulation_steps or 1) and not self._has_warned:
-            self._has_warned = True
+        fit = _internals.data_of_fit()
+        if self._has_warned or fit is None or id(fit[0]) == self._seen_data:
+            return
+        (reader, x, batches), together = fit, self.gradient_accumulation_steps or 1
+        self._seen_data = id(reader)
+        with tf.init_scope():
+            self._has_warned = (batches or math.inf) > together and has_mini_batches(
+                x, batches
+            )
+        if self._has_warned:
             _checks.warn(
-                f"{type(self).__name__} is training on {batches:,} mini-batches. Their "
+                f"{type(self).__name__} is training on mini-batches. Their "
                 "noise flips the gradient's signs, which shrinks its steps until the "
                 "weights stand still. Pass `batch_size=len(x)` to `fit`, or use "
                 "`tf_optim_extras.fit_full_batch`."

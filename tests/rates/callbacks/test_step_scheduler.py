@@ -147,6 +147,7 @@ def test_beside_reduce_lr_on_plateau():
     assert halve.calls == [(1, 1), (1 / 2, 2), (1 / 16, 3), (1 / 128, 4)]
 
 
+@pytest.mark.filterwarnings("ignore:IRpropMinus is training on mini-batches")
 def test_with_rprop_the_rate_multiplies_the_move():
     model = make_model(toe.IRpropMinus(step_inc=1.5, step_init=1.0))
     fit(model, [1] * 3, toe.StepLearningRateScheduler(Halve()))
