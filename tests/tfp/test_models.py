@@ -51,8 +51,8 @@ def test_float32_model_is_traced_once_and_never_on_stale_data(monkeypatch):
 
     solver = toe.LBFGSOptimizer(2)
     solver.register_callback(lambda model, info_dict: shift.fill(2))
-    with pytest.warns(UsageWarning, match="tf.Variable"):
-        solver.minimize(loss, model, args=(3 * y,))
+    solver.minimize(loss, model, args=(3 * y,))
+    assert solver.result.loss == pytest.approx(float(loss(model, 3 * y)), rel=1e-5)
 
 
 @pytest.mark.slow
