@@ -115,6 +115,7 @@ def test_the_minimum_is_that_of_what_keras_evaluates(whole):
         assert result.success, (seed, result)
         assert result.loss == pytest.approx(evaluated, rel=1e-6), seed
         assert result.loss == pytest.approx(further.loss, rel=1e-9), seed
+        assert np.abs(model.get_weights()[0]).max() < 100, seed
         iterations.append(result.iterations)
     print(f"{len(iterations)} losses, iterations: {iterations}")
     assert np.median(iterations) < 20

@@ -194,3 +194,21 @@ def test_a_network_of_zeros_is_no_success_in_model_fit():
     model.fit(T, T / 2, epochs=3, verbose=0)
     assert model.optimizer.result.status == "stalled"
     assert toe.fit_full_batch(model, T, T / 2, max_iterations=50).loss < 1e-3
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("method", [toe.LBFGS, toe.BFGS])
+def test_redundant_weights_of_a_softmax_converge_and_do_not_drift(method, dtype):
+    w = tf.Variable(np.zeros((3, 3), dtype))
+
+    def loss(x, y):
+        return -tf.reduce_mean(y * tf.math.log(tf.nn.softmax(x @ w)))
+
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        x = np.c_[rng.normal(size=(60, 2)), np.ones(60)]
+        y = np.eye(3)[np.argmax(x / 2 + rng.gumbel(size=(60, 3)), 1)]
+        w.assign(rng.normal(size=(3, 3)).astype(dtype))
+        result = toe.minimize(loss, w, method(), args=(x, y), fixed_loss=True)
+        assert result.success, (seed, result)
+        assert np.abs(w).max() < 10, (seed, w)

@@ -128,9 +128,12 @@ class LMSolver(Solver[LeastSquares, LMState]):
             exact = (
                 abs(at.value - found.value - search.predicted) < 1e-2 * search.predicted
             )
-            damping = search.damping / (
-                1.5 if search.damping > damping else 10 if exact else 3
+            factor = 1.5 if search.damping > damping else 10 if exact else 3
+            # Less would only let rounding push redundant unknowns far out.
+            is_enough = search.is_undamped and search.damping < problem.epsilon ** (
+                2 / 3
             )
+            damping = search.damping / (1 if is_enough else factor)
         elif (found := search.sweep()) and not search.flat:
             # A sweep's damping belongs to another scale. Its success says only "less".
             damping /= 100
@@ -181,6 +184,8 @@ class _DampingSearch:
         self.evaluations = 0
         #: Those of the last step.
         self.damping = self.predicted = 0.0
+        #: Whether the damping has made next to no difference to it.
+        self.is_undamped = False
         self.unresolved = memory.unresolved
         #: Whether a sweep's first step predicted a decrease within rounding.
         self.flat = False
@@ -204,6 +209,8 @@ class _DampingSearch:
         while True:
             step = steps.solve(damping)
             self.damping, self.predicted = damping, step.predicted
+            # The two differ by λ‖Dv‖².
+            self.is_undamped = step.predicted - step.slope / 2 < 1e-4 * step.predicted
             if not sweep and not math.isfinite(step.predicted):
                 self.unresolved = damping
             if abs(step.predicted) <= self._rounding:

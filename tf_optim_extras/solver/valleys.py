@@ -104,6 +104,7 @@ class _Floor:
         self._surface = surface._replace(evaluate=self._counted)
         self._evaluate, self._left = surface.evaluate, _BUDGET
         self._at, self._valley, self._leader = found.at, valley, valley.leader
+        self._hessian = found.hessian
         self._start = self._lowest = _on_the_floor(found, surface.epsilon)
         #: Whether cancellation has taken too many of the loss's digits.
         share = 1e4 * surface.epsilon if valley.is_wide else surface.epsilon**0.5
@@ -116,6 +117,15 @@ class _Floor:
     @property
     def _has_fallen(self) -> bool:
         return self._lowest is not self._start
+
+    def _doubt(self, found: _Point) -> float:
+        """Return a point's noise, or more if it is far out and its own Hessian fails.
+
+        The first Hessian can overstate the noise there, so it vetoes only a little.
+        """
+        precision, size = self._surface.epsilon, abs(found.at.value)
+        carried = self._hessian.blur(found.at.point, precision) * math.sqrt(size)
+        return max(found.noise, min(carried, math.sqrt(precision) * size / 4))
 
     def explore(self) -> Evaluation | Adrift | None:
         out = self._follow(1)
@@ -166,7 +176,10 @@ class _Floor:
             if found is None:
                 far = stride
                 continue
-            rise, noise = found.at.value - last.at.value, max(found.noise, last.noise)
+            rise, noise = (
+                found.at.value - last.at.value,
+                max(self._doubt(found), last.noise),
+            )
             if self._note(found, last):
                 self._further()
             elif rise > _CLEAR * noise:
@@ -190,7 +203,7 @@ class _Floor:
             is_sharper = other.noise > max(
                 _CLEAR**3 * found.noise, abs(other.at.value) / 10
             )
-            noise = found.noise if is_sharper else max(found.noise, other.noise)
+            noise = max(self._doubt(found), 0 if is_sharper else other.noise)
             if found.at.value < other.at.value - margin * noise:
                 self._lowest = found
                 return True
