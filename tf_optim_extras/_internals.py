@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
@@ -15,6 +15,8 @@ from tensorflow.python.framework import config, ops
 from tensorflow.python.ops import script_ops
 
 from tf_optim_extras._types import Concrete, NodeDef, Optimizer, Variable
+
+T = TypeVar("T")
 
 
 def in_xla() -> bool:
@@ -152,6 +154,12 @@ def _callers(prefix: str) -> Iterator[dict[str, Any]]:
             yield frame.f_locals
 
 
+def _owner(prefix: str, kind: type[T]) -> T | None:
+    """Return the nearest `kind` that runs a method whose name starts with `prefix`."""
+    owners = (scope.get("self") for scope in _callers(prefix))
+    return next((owner for owner in owners if isinstance(owner, kind)), None)
+
+
 def running_fit(model: keras.Model | None = None) -> dict[str, Any]:
     """Return the locals of the running `fit`, of `model` or of any, or nothing.
 
@@ -178,8 +186,7 @@ def data_of_fit() -> tuple[object, object, int | None] | None:
 
 def stepping_model() -> keras.Model | None:
     """Return the model whose `train_step` is running or being traced, if any."""
-    owners = (scope.get("self") for scope in _callers("train_step"))
-    return next((owner for owner in owners if isinstance(owner, keras.Model)), None)
+    return _owner("train_step", keras.Model)
 
 
 def call_after_steps(model: keras.Model, check: Callable[[], None]) -> bool:
@@ -202,8 +209,7 @@ def call_after_steps(model: keras.Model, check: Callable[[], None]) -> bool:
 
 def calling_callback() -> keras.callbacks.Callback | None:
     """Return the callback whose hook is running, if any."""
-    owners = (scope.get("self") for scope in _callers("on_"))
-    return next((o for o in owners if isinstance(o, keras.callbacks.Callback)), None)
+    return _owner("on_", keras.callbacks.Callback)
 
 
 @contextlib.contextmanager

@@ -34,6 +34,11 @@ def scalar(value: TensorLike | Sequence[float]) -> tf.Tensor:
     return tf.constant(value, tf.float64)
 
 
+def as_vector(tensor: tf.Tensor) -> tf.Tensor:
+    """Return all entries of a tensor as one float64 vector."""
+    return scalar(tf.reshape(tensor, [-1]))
+
+
 def number(value: TensorLike) -> float:
     """Return a scalar as a Python float. `float` alone fails on a mirrored variable."""
     return float(value.numpy() if hasattr(value, "numpy") else value)

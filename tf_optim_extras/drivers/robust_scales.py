@@ -10,7 +10,7 @@ from tf_optim_extras._types import Args
 from tf_optim_extras.problem.bounds import clipped
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import ResidualObjective
-from tf_optim_extras.tensors import nudged, scalar
+from tf_optim_extras.tensors import as_vector, nudged
 
 # A smaller relative change of a scale moves no unknown by 1e-6 of its error.
 _SETTLED = 1e-6
@@ -79,7 +79,7 @@ def _gathered(
 
     def share(args: Args) -> list[tf.Tensor]:
         return [
-            tf.concat([scalar(tf.reshape(part, [-1])) for part in sets], 0)
+            tf.concat(list(map(as_vector, sets)), 0)
             for sets in objective.blocks(args).values()
         ]
 

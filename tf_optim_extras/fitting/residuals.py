@@ -28,15 +28,15 @@ from tf_optim_extras.fitting.factor import (
     require_finite,
 )
 from tf_optim_extras.gauss_newton.linearisation import (
+    automatic_parts,
     completed_part,
     entries_of,
-    jacobian_part,
 )
 from tf_optim_extras.gauss_newton.planning import JacobianPlan, plan_jacobian
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import ResidualObjective
 from tf_optim_extras.problem.robust import Robust
-from tf_optim_extras.tensors import scalar
+from tf_optim_extras.tensors import as_vector, scalar
 
 
 class NoiseModel(NamedTuple):
@@ -158,7 +158,7 @@ def _sets(
     """Return how many sets each block has, and then each set as a vector."""
     objective.move_to(point)
     blocks = objective.blocks(args).values()
-    flat = [scalar(tf.reshape(part, [-1])) for sets in blocks for part in sets]
+    flat = [as_vector(part) for sets in blocks for part in sets]
     return [tf.constant(list(map(len, blocks)), tf.int64), *flat]
 
 
@@ -166,12 +166,8 @@ def _parts(
     problem: Problem, plan: JacobianPlan, point: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the numbers of some residuals with their rows of J, until all have come."""
-    size, rows, ones = [len(point)], [plan.rows], np.ones(plan.rows)
-    part_of = problem.derived(
-        jacobian_part, size, rows, rows, [], settings=(plan.blocks,)
-    )
-    for part in range(plan.parts):
-        jacobian = part_of(point, ones, ones, float(part))[0].numpy()
+    ones = np.ones(plan.rows)
+    for part, jacobian in enumerate(automatic_parts(problem, plan, point)):
         if not np.isfinite(jacobian).all():
             jacobian = completed_part(problem, plan, jacobian, point, ones, part)
         require_finite(problem, "derivatives", jacobian)

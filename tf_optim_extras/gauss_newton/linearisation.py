@@ -7,7 +7,7 @@ functions that end in `args` are traced by `Problem.derived`.
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias, cast
 
 import numpy as np
@@ -23,7 +23,7 @@ from tf_optim_extras.problem.differences import Differences
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import GaussNewtonObjective
 from tf_optim_extras.solver.protocol import BadRow
-from tf_optim_extras.tensors import Evaluation, count, scalar, without
+from tf_optim_extras.tensors import Evaluation, as_vector, count, scalar, without
 
 Blocks: TypeAlias = tuple[BlockPlan, ...]
 
@@ -110,12 +110,8 @@ class Linearisation:
         """Return the first residual whose automatic derivative is not finite."""
         if self.plan.sharded:
             return None
-        plan, size = self.plan, [len(point)]
-        derived = functools.partial(self._problem.derived, settings=(plan.blocks,))
-        part_of = derived(jacobian_part, size, [plan.rows], [plan.rows], [])
-        ones, bad, columns = np.ones(plan.rows), [], np.zeros(len(point), bool)
-        for part in range(plan.parts):
-            rows = part_of(point, ones, ones, float(part))[0].numpy()
+        plan, bad, columns = self.plan, [], np.zeros(len(point), bool)
+        for part, rows in enumerate(automatic_parts(self._problem, plan, point)):
             bad += entries_of(plan, part)[0][~np.isfinite(rows).all(1)].tolist()
             columns |= ~np.isfinite(rows).all(0)
         return BadRow(min(bad), np.flatnonzero(columns)) if bad else None
@@ -148,6 +144,18 @@ class Linearisation:
         ridge = 0.0 if self._ridge is None else self._ridge
         system = NormalEquations(self._algebra, gram, at.gradient / 2, probe, ridge)
         return system, product, squares
+
+
+def automatic_parts(
+    problem: Problem, plan: JacobianPlan, point: Vector
+) -> Iterator[np.ndarray]:
+    """Yield each part of the outputs' Jacobian, unweighted and with no differences."""
+    size, rows, ones = [len(point)], [plan.rows], np.ones(plan.rows)
+    part_of = problem.derived(
+        jacobian_part, size, rows, rows, [], settings=(plan.blocks,)
+    )
+    for part in range(plan.parts):
+        yield part_of(point, ones, ones, float(part))[0].numpy()
 
 
 def completed_part(
@@ -190,7 +198,7 @@ def flat_outputs(
 ) -> list[tf.Tensor]:
     """Return each block of outputs as a vector."""
     objective.move_to(point)
-    return [scalar(tf.reshape(block, [-1])) for block in objective.outputs(args)]
+    return list(map(as_vector, objective.outputs(args)))
 
 
 def _joined(blocks: Blocks, vectors: Sequence[tf.Tensor]) -> tf.Tensor:

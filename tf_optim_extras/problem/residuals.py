@@ -10,7 +10,7 @@ from tf_optim_extras._types import Args, Nest, UserFunction
 from tf_optim_extras.problem import programs
 from tf_optim_extras.problem.objective import LossInfo, Objective, Sums, is_per_replica
 from tf_optim_extras.problem.robust import Robust
-from tf_optim_extras.tensors import epsilon, scalar
+from tf_optim_extras.tensors import as_vector, epsilon, scalar
 from tf_optim_extras.variables import Layout
 
 #: Each block's sets of residuals. A block that is in no dict has the name None.
@@ -152,12 +152,12 @@ class ResidualObjective(GaussNewtonObjective):
         """Join a block's sets, unless taking each one's Jacobian by row would pay."""
         if len(sets) == 1 or len(sets) <= FEW_PASSES < self.layout.size:
             return sets
-        return [tf.concat(list(map(_flat, sets)), 0)]
+        return [tf.concat(list(map(as_vector, sets)), 0)]
 
     def expand(self, args: Args) -> Expansion:
         means, slopes, weights = [], [], []
         for index, sets in enumerate(self.blocks(args).values()):
-            parts = list(map(_flat, self._joined(sets)))
+            parts = list(map(as_vector, self._joined(sets)))
             mean, own = self._mean_square(index, parts)
             means.append(mean)
             slopes += [w * r for w, r in zip(own, parts, strict=True)]
@@ -183,7 +183,7 @@ class ResidualObjective(GaussNewtonObjective):
     def _loss(self, blocks: Blocks) -> Nest:
         """Return the loss, and its named terms."""
         means = {
-            name: self._mean_square(index, list(map(_flat, sets)))[0]
+            name: self._mean_square(index, list(map(as_vector, sets)))[0]
             for index, (name, sets) in enumerate(blocks.items())
         }
         terms = {name: mean for name, mean in means.items() if name is not None}
@@ -214,10 +214,6 @@ def _scales_for(layout: Layout) -> tf.Variable:
     if (scales := programs.CACHE.get(key)) is None:
         scales = tf.Variable(scalar([1.0]), trainable=False, shape=[None])
     return programs.CACHE.put(key, scales, layout.variables[:1])
-
-
-def _flat(residuals: tf.Tensor) -> tf.Tensor:
-    return scalar(tf.reshape(residuals, [-1]))
 
 
 def _checked(output: Nest) -> Blocks:

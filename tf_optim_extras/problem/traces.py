@@ -183,14 +183,15 @@ def _accepted(objective: Objective, given: Arguments) -> Iterator[Arguments]:
 
     If none does, raise the error that says most.
     """
-    errors: dict[bool, list[Exception]] = {True: [], False: []}
+    errors: list[Exception] = []
     start, has_run = objective.layout.read(), False
     for held in given.candidates():
         for arguments in held:
             try:
                 objective.sketch(arguments.packed(), with_gradient=False)
             except Exception as error:
-                errors[arguments.form.lists].append(error)
+                if arguments.form.lists:  # Data left as lists fail in misleading ways.
+                    errors.append(error)
                 continue
             finally:
                 objective.layout.write(start)
@@ -198,7 +199,7 @@ def _accepted(objective: Objective, given: Arguments) -> Iterator[Arguments]:
             yield arguments
             break
     if not has_run:
-        raise _most_telling(errors[True], given.in_form(Form(frames=True)))
+        raise _most_telling(errors, given.in_form(Form(frames=True)))
 
 
 def _most_telling(errors: list[Exception], arguments: Arguments) -> Exception:

@@ -114,8 +114,8 @@ class Rprop(ResumableOptimizer):
         return arguments.gradients(list(grads), variables), variables
 
     def _look_at_batches(self, _: tf.distribute.Strategy | None = None) -> None:
-        fit = _internals.data_of_fit()
-        if self._has_warned or fit is None or id(fit[0]) == self._seen_data:
+        fit = None if self._has_warned else _internals.data_of_fit()
+        if fit is None or id(fit[0]) == self._seen_data:
             return
         (reader, x, batches), together = fit, self.gradient_accumulation_steps or 1
         self._seen_data = id(reader)

@@ -106,9 +106,9 @@ def refitted(
     found = dict(blank)
     # Keras numbers its variables, so those of no weight move up behind the slots.
     own = [name for name in names if name not in present.owners]
-    pairs = list(zip(_in_order(own), _in_order(list(shared)), strict=False))
     if len(own) != len(shared):
         return None
+    pairs = list(zip(_in_order(own), _in_order(list(shared)), strict=True))
     fits = all(shared[b].shape == blank[a].shape for a, b in pairs if a in blank)
     found |= {a: shared[b] for a, b in pairs if fits or a not in blank}
     for place, source in enumerate(sources):

@@ -187,7 +187,7 @@ def _write(group: h5py.Group, name: str, value: ArrayLike) -> h5py.Dataset:
     array = np.asarray(value)
     array = array.astype("float32") if array.dtype.name == "bfloat16" else array
     entry = group.create_dataset(name, data=array)
-    entry.attrs["crc32"] = _checksum(entry[()])
+    entry.attrs["crc32"] = _checksum(array)
     return entry
 
 

@@ -5,6 +5,7 @@ run its Python code again, and the drivers notice when its constants change.
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 
 import deepxde as dde
 import numpy as np
@@ -24,18 +25,21 @@ def batch_of(model: dde.Model) -> Args:
     return state.X_train, state.y_train, state.train_aux_vars
 
 
+def _has_a_pde(model: dde.Model) -> bool:
+    return type(model.data) in (dde.data.PDE, dde.data.TimePDE)
+
+
 class _Function:
     """Calling it runs `compute` in a graph, which DeepXDE's derivatives need."""
 
-    def __init__(self, model: dde.Model) -> None:
-        self.model = model
-        self.is_pde = type(model.data) in (dde.data.PDE, dde.data.TimePDE)
-        self._take_tensors = conditions.take_tensors(model) if self.is_pde else []
+    def __init__(self, model: dde.Model, take_tensors: list[bool]) -> None:
+        self.model, self.is_pde = model, _has_a_pde(model)
+        self.take_tensors = take_tensors
 
     @property
     def has_only_args(self) -> bool:
         """Whether new points reach it through `args` alone, so that its trace holds."""
-        return self.is_pde and all(self._take_tensors)
+        return self.is_pde and all(self.take_tensors)
 
     def args(self) -> Args:
         """Return the arguments for the model's present training data."""
@@ -43,7 +47,13 @@ class _Function:
         return *batch_of(self.model), known
 
     def _conditions(self, known: conditions.Known) -> list[conditions.Fed]:
-        return list(map(conditions.Fed, self.model.data.bcs, known, self._take_tensors))
+        return list(map(conditions.Fed, self.model.data.bcs, known, self.take_tensors))
+
+    def _feeding(self, known: conditions.Known) -> AbstractContextManager[None]:
+        """Make DeepXDE's own losses use `_conditions` for a while."""
+        if not self.is_pde:
+            return nullcontext()
+        return replaced(self.model.data, "bcs", self._conditions(known))
 
     def compute(self, *args: Nest) -> Nest:
         raise NotImplementedError
@@ -66,17 +76,15 @@ class WeightedLoss(_Function):
     """The sum of the model's weighted losses, and each as a named term."""
 
     def __init__(self, model: dde.Model) -> None:
-        super().__init__(model)
+        answers = conditions.take_tensors(model) if _has_a_pde(model) else []
+        super().__init__(model, answers)
         self._own = model.outputs_losses_train.python_function
 
     def outputs_and_losses(self, *args: Nest) -> tuple[Nest, tf.Tensor]:
         """Do what the model's `outputs_losses_train` does."""
         *batch, known = args
-        own = self._own
-        if not self.is_pde:
-            return own(*batch)
-        with replaced(self.model.data, "bcs", self._conditions(known)):
-            return own(*batch)
+        with self._feeding(known):
+            return self._own(*batch)
 
     def compute(self, *args: Nest) -> Nest:
         losses = self.outputs_and_losses(*args)[1]
@@ -105,10 +113,7 @@ class _Errors(_Function):
 
         outputs = model.net(inputs, training=True)
         aux = [model.net] if dde.config.autodiff == "forward" else None
-        bcs = (
-            self._conditions(known) if self.is_pde else getattr(model.data, "bcs", None)
-        )
-        with replaced(model.data, "bcs", bcs):
+        with self._feeding(known):
             losses = model.data.losses_train(
                 targets, outputs, note, inputs, model, aux=aux
             )
@@ -159,7 +164,7 @@ def residuals_of(loss: WeightedLoss) -> _Errors:
     model, terms = loss.model, loss(*loss.args())[1]
     wanted, cause = np.array([terms[name] for name in _named(terms)]), None
     for kind in [_PointwiseErrors] * loss.is_pde + [_Errors]:
-        residuals = kind(model)
+        residuals = kind(model, loss.take_tensors)
         try:
             blocks = residuals(*residuals.args())
         except (ValueError, TypeError, IndexError, tf.errors.OpError) as error:

@@ -241,10 +241,10 @@ class _Hooks:
         """Give the callbacks a turn for each iteration, and say if the data changed."""
         state, callbacks = self._model.train_state, self.callbacks
         self._done += iterations
+        is_due = is_last or self._done % self._display_every == 0
         for turn in range(iterations):
             state.iteration += 1
             state.step += 1
-            is_due = is_last or self._done % self._display_every == 0
             if turn == iterations - 1 and is_due:
                 self._record()
             if not self._model.stop_training:
