@@ -50,6 +50,7 @@ def test_fit_stops_on_convergence():
     result = model.optimizer.result
     assert result.success
     assert len(model.history.epoch) == max(-(-result.iterations // 10), 2)
+    assert result.evaluations < 100
 
 
 @pytest.mark.slow
