@@ -15,7 +15,15 @@ TREES = {
 
 #: A module may import only from its own entry and those before it.
 ORDER = [
-    *("_types", "_checks", "_internals", "devices", "tensors", "variables"),
+    *(
+        "_types",
+        "_checks",
+        "_internals",
+        "devices",
+        "operations",
+        "tensors",
+        "variables",
+    ),
     *("wrappers", "casts", "data", "plots", "result", "saving", "problem", "solver"),
     *("quasi_newton", "gauss_newton", "rprop", "drivers", "tfp", "fitting", "rates"),
     *("integrations", "__init__"),

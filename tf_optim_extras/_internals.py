@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
-from tensorflow.python.framework import config, ops
+from tensorflow.python.framework import config, op_callbacks, ops
 from tensorflow.python.ops import script_ops
 
 from tf_optim_extras._types import Concrete, NodeDef, Optimizer, Variable
@@ -40,6 +40,30 @@ def call_flat(concrete: Concrete, tensors: Sequence[tf.Tensor]) -> Sequence[tf.T
 def function_graph() -> tf.Graph:
     """Return an empty graph that captures the variables and tensors used in it."""
     return tf.__internal__.FuncGraph("loss")
+
+
+@contextlib.contextmanager
+def watching_ops(note: Callable[..., None]) -> Iterator[None]:
+    """Call `note(type, inputs, attributes, outputs)` after each op of this thread."""
+
+    def callback(kind: str | bytes, *parts: object, **_: object) -> None:
+        note(tf.compat.as_str(kind), *parts[:3])
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def tensor_id(tensor: tf.Tensor) -> int:
+    """Return an eager tensor's serial number. Unlike its `id`, that is never reused."""
+    return tensor._id
+
+
+def shape_of(tensor: tf.Tensor) -> tuple[int, ...]:
+    """Return an eager tensor's shape, without the cost of a `tf.TensorShape`."""
+    return tensor._shape_tuple()
 
 
 def python_function_of(token: str) -> object:

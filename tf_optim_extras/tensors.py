@@ -1,7 +1,8 @@
 """Operations on flat vectors, and loops that XLA runs well.
 
 Vectors have the dtype of the weights. Scalars are float64 throughout, so that
-their products cannot overflow where the weights are float32.
+their products cannot overflow where the weights are float32. What a quasi-Newton step
+uses takes arrays too: see `operations`.
 """
 
 import math
@@ -13,6 +14,7 @@ import tensorflow as tf
 
 from tf_optim_extras import _internals, devices
 from tf_optim_extras._types import Nest, TensorLike
+from tf_optim_extras.operations import count, on_host, ops_of, scalar
 
 T = TypeVar("T")
 
@@ -26,14 +28,6 @@ class Evaluation(NamedTuple):
     terms: tf.Tensor  # Further float64 values that are only recorded.
 
 
-def scalar(value: TensorLike | Sequence[float]) -> tf.Tensor:
-    """Return `value` as float64, without rounding a Python float on the way."""
-    # `is_tensor` is slow to say no.
-    if not isinstance(value, float | np.ndarray) and tf.is_tensor(value):
-        return tf.cast(value, tf.float64)
-    return tf.constant(value, tf.float64)
-
-
 def as_vector(tensor: tf.Tensor) -> tf.Tensor:
     """Return all entries of a tensor as one float64 vector."""
     return scalar(tf.reshape(tensor, [-1]))
@@ -44,15 +38,10 @@ def number(value: TensorLike) -> float:
     return float(value.numpy() if hasattr(value, "numpy") else value)
 
 
-def count(value: int) -> tf.Tensor:
-    """Return an int64 constant. TensorFlow keeps int32 off the GPU."""
-    return tf.constant(int(value), tf.int64)
-
-
 def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """Multiply two matrices at their full precision, whatever TensorFloat-32 does."""
-    if a.dtype != tf.float32 or not devices.has_gpu():
-        return tf.matmul(a, b)
+    if on_host(a) or a.dtype != tf.float32 or not devices.has_gpu():
+        return ops_of(a).matmul(a, b)
     if 1 in (a.shape[0], b.shape[1]):  # No array larger than a factor arises.
         return tf.reduce_sum(a[:, :, None] * b[None], axis=1)
     return tf.cast(tf.matmul(scalar(a), scalar(b)), a.dtype)
@@ -60,29 +49,37 @@ def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
 
 def matvec(matrix: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
     """Return matrix·vector, by `matmul`."""
-    return tf.squeeze(matmul(matrix, tf.expand_dims(vector, 1)), 1)
+    xp = ops_of(vector)
+    return xp.reshape(matmul(matrix, xp.reshape(vector, [-1, 1])), [-1])
 
 
 def dot(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """Return the inner product of two vectors as a scalar."""
-    return scalar(tf.reshape(matmul(a[None], b[:, None]), []))
+    if on_host(a):
+        return np.float64(a @ b)
+    return scalar(
+        tf.reshape(matmul(tf.reshape(a, [1, -1]), tf.reshape(b, [-1, 1])), [])
+    )
 
 
 def times(factor: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
     """Multiply a vector by a scalar, in the vector's dtype."""
-    return tf.cast(factor, vector.dtype) * vector
+    return ops_of(vector).cast(factor, vector.dtype) * vector
 
 
 def largest(vector: tf.Tensor) -> tf.Tensor:
     """Return the largest absolute entry, or infinity if any entry is NaN."""
-    size = tf.abs(vector)
-    infinity = tf.constant(math.inf, vector.dtype)
+    xp = ops_of(vector)
+    size = xp.abs(vector)
+    infinity = xp.constant(math.inf, vector.dtype)
     # XLA's maximum may drop a NaN.
-    return scalar(tf.reduce_max(tf.where(size < infinity, size, infinity)))
+    return xp.scalar(xp.reduce_max(xp.where(size < infinity, size, infinity)))
 
 
 def select(condition: tf.Tensor, if_true: T, if_false: T) -> T:
     """Choose between two like structures, without a branch in the graph."""
+    if on_host(condition):
+        return if_true if condition else if_false
     return tf.nest.map_structure(
         lambda a, b: a if a is b else tf.where(condition, a, b), if_true, if_false
     )
@@ -90,6 +87,10 @@ def select(condition: tf.Tensor, if_true: T, if_false: T) -> T:
 
 def with_row(rows: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     """Return `rows` with the one at `index` replaced."""
+    if on_host(rows):
+        rows = rows.copy()
+        rows[index] = row
+        return rows
     return tf.tensor_scatter_nd_update(rows, tf.reshape(index, [1, 1]), row[None])
 
 
@@ -97,6 +98,8 @@ def with_row_if(
     condition: tf.Tensor, rows: tf.Tensor, index: tf.Tensor, row: tf.Tensor
 ) -> tf.Tensor:
     """Replace a row of a small tensor if `condition` holds."""
+    if on_host(condition):
+        return with_row(rows, index, row) if condition else rows
     return with_row(rows, index, tf.where(condition, row, tf.gather(rows, index)))
 
 
@@ -106,9 +109,10 @@ def update_if(condition: tf.Tensor, update: Callable[[T], T], large: T) -> T:
     This is a loop of at most one trip, which XLA runs in place. With `tf.cond`
     or `tf.where` it would copy the tensor, several times over.
     """
-    return tf.while_loop(
+    xp = ops_of(condition)
+    return xp.while_loop(
         lambda due, _: due,
-        lambda _, large: (tf.constant(False), update(large)),
+        lambda _, large: (xp.constant(False, tf.bool), update(large)),
         (condition, large),
     )[1]
 
@@ -146,7 +150,8 @@ def nudged(point: tf.Tensor) -> tf.Tensor:
 
 def without(mask: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
     """Return `vector` with zeros where `mask` holds."""
-    return tf.where(mask, tf.zeros([], vector.dtype), vector)
+    xp = ops_of(vector)
+    return xp.where(mask, xp.constant(0, vector.dtype), vector)
 
 
 def epsilon(dtype: tf.DType) -> float:
@@ -166,9 +171,9 @@ def packed_loop(
     On a small model these cost more than the optimizer's arithmetic. Carried as one
     vector, they share a kernel.
     """
-    if not _internals.in_xla():
-        return tf.while_loop(go_on, body, start, parallel_iterations=1)
     leaves = tf.nest.flatten(start)
+    if not _internals.in_xla():
+        return ops_of(leaves[0]).while_loop(go_on, body, start, parallel_iterations=1)
     is_scalar = [leaf.shape.rank == 0 for leaf in leaves]
 
     def pack(state: tuple[Nest, ...]) -> tuple[tf.Tensor, list[tf.Tensor]]:

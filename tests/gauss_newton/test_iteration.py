@@ -11,12 +11,13 @@ from tf_optim_extras.gauss_newton import algebra as algebra_module
 from tf_optim_extras.gauss_newton import systems
 from tf_optim_extras.gauss_newton.algebra import SciPyAlgebra, TensorFlowAlgebra
 from tf_optim_extras.gauss_newton.solver import LeastSquares, LMSolver
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem import programs
 from tf_optim_extras.problem.bounds import Box, free_gradient
 from tf_optim_extras.solver import minimum
 from tf_optim_extras.solver.newton import Surface
 from tf_optim_extras.solver.statuses import UNFINISHED, Status
-from tf_optim_extras.tensors import Evaluation, scalar
+from tf_optim_extras.tensors import Evaluation
 
 CONVERGED = (Status.MINIMUM,)
 ALGEBRAS = pytest.mark.parametrize(
@@ -38,7 +39,9 @@ def run(residuals, jacobian, start, box=None):
         return systems.of_jacobian(SciPyAlgebra(), jacobian(at.point), r, probe, fine)
 
     solver, start = LMSolver(), np.array(start, float)
-    problem = LeastSquares(evaluate, linearise, box, 2.0**-52, len(residuals(start)))
+    problem = LeastSquares(
+        evaluate, evaluate, linearise, box, 2.0**-52, len(residuals(start))
+    )
     unlimited = Box(*np.full((2, len(start)), [[-np.inf], [np.inf]]))
     surface, state = Surface(evaluate, box or unlimited, 2.0**-52), solver.init(start)
     while state.status in UNFINISHED and state.iterations < 1000:

@@ -5,12 +5,13 @@ import pytest
 import scipy.optimize
 import tensorflow as tf
 
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem.bounds import Box
 from tf_optim_extras.quasi_newton import engine, state, stepwise
 from tf_optim_extras.quasi_newton.limited_memory import LimitedMemory
 from tf_optim_extras.quasi_newton.solver import QuasiNewtonSolver
 from tf_optim_extras.solver import rescaling
-from tf_optim_extras.tensors import Evaluation, scalar
+from tf_optim_extras.tensors import Evaluation
 
 HESSIAN = LimitedMemory(2, tf.float64, 4)
 EPSILON, NONE = scalar(np.finfo(float).eps), tf.zeros([0], tf.float64)

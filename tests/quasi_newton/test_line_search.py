@@ -6,9 +6,9 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.quasi_newton import line_search
 from tf_optim_extras.quasi_newton.line_search import FALLBACK, ORIGIN, WOLFE
-from tf_optim_extras.tensors import scalar
 
 advance = tf.function(line_search.advance, autograph=False)
 

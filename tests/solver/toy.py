@@ -6,10 +6,11 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.solver.optimizer import SolverOptimizer
 from tf_optim_extras.solver.protocol import Solver
 from tf_optim_extras.solver.statuses import Status, last_that_holds
-from tf_optim_extras.tensors import count, largest, scalar, select, times
+from tf_optim_extras.tensors import largest, select, times
 
 
 class State(NamedTuple):

@@ -2,8 +2,7 @@
 
 import math
 import sys
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 import keras
@@ -11,12 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks
-from tf_optim_extras._types import Nest, Optimizer, Switch
+from tf_optim_extras._types import Optimizer, Switch
+from tf_optim_extras.drivers.chunks import Chunk, Chunks
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem.bounds import clipped
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.result import Result
 from tf_optim_extras.solver import gradient_step, minimum
-from tf_optim_extras.solver.protocol import Method, Run, Solver, State, Store, Task
+from tf_optim_extras.solver.protocol import Method, Run, Task
 from tf_optim_extras.solver.statuses import (
     DOUBTFUL,
     UNFINISHED,
@@ -24,19 +25,8 @@ from tf_optim_extras.solver.statuses import (
     Status,
     no_gradient,
 )
-from tf_optim_extras.tensors import (
-    Evaluation,
-    count,
-    number,
-    packed_loop,
-    scalar,
-    with_row_if,
-)
+from tf_optim_extras.tensors import Evaluation, number
 
-#: The most iterations in one chunk, and so the rows of its record.
-_MAX_CHUNK = 1024
-# Ctrl-C is noticed between chunks. Their size changes no step and no count.
-_CHUNK_SECONDS = 0.4
 # The evaluations that even the shortest call may spend on tests of a minimum.
 _CHECKS = 5000
 # The compiled iterations between two changes of a loss that adapts.
@@ -147,21 +137,10 @@ def _as_returned(driver: "_Driver", ending: Ending, moved: bool) -> Ending:
     return Ending.of(Status.CHANGED, before=ending.name)
 
 
-class _Chunk(NamedTuple):
-    """What some steps did, and how the run stands after them."""
-
-    iterations: int
-    evaluations: int
-    loss: float
-    gradient_norm: float
-    status: int
-    has_vanished: bool  # Whether the last step passed `Solver.vanishing`.
-
-
 class _Driver:
     """Runs chunks, and keeps this call's counts and history."""
 
-    last: _Chunk
+    last: Chunk
 
     def __init__(self, run: Run, options: Options, budget: int) -> None:
         self.run, self._target, self._adapt = run, options.target_loss, options.adapt
@@ -169,7 +148,7 @@ class _Driver:
         self._evaluations = 0
         #: The evaluations after which the test of a minimum lets the run go on no more.
         self._checks_left = _CHECKS + 3 * budget
-        self._program: Callable[..., list[tf.Tensor]] | None = None
+        self._chunks = Chunks(run, options.target_loss)
         #: What the test of a minimum has found.
         self._found: Ending | None = None
         #: The state's count of iterations, while the optimizer may be behind it.
@@ -197,8 +176,7 @@ class _Driver:
             if problem.box is not None:
                 problem.layout.write(clipped(problem.box, problem.layout.read()))
             problem.refresh()
-        self.run.renew()
-        self._program = None
+        self._chunks.renew()
 
     def run_to(self, goal: int, bar: keras.utils.Progbar | None) -> None:
         """Go on from the weights as they are, until the call has `goal` iterations."""
@@ -229,7 +207,8 @@ class _Driver:
                 if bar:
                     bar.update(self.iterations, self.figures())
                 if self.last.status == Status.UNSCALED:
-                    self._rescale()
+                    self._shown = False
+                    self._evaluations += self._chunks.rescale()
                 self._advance(goal - self.iterations)
             self.show()  # Ctrl-C may land in `finally` before that is safe from it.
         except Exception as error:
@@ -311,65 +290,16 @@ class _Driver:
         run.commit(0)
         run.store.restart(tf.cast(scalar(point), run.problem.layout.dtype))
         if run.problem.relay():
-            run.renew()
-            self._program = None
+            self._chunks.renew()
         self._run_chunk(0)
 
-    def _run_chunk(self, budget: int) -> _Chunk:
-        run, self._shown = self.run, False
-        if run.solver.compiles and not run.problem.steps_eagerly:
-            self.last, rows = self._compiled_steps(budget)
-        else:
-            self.last, rows = self._one_step()
-        self._shown = run.solver.ends_on_its_point
+    def _run_chunk(self, budget: int) -> Chunk:
+        self._shown = False
+        self.last, rows = self._chunks.run(budget)
+        self._shown = self.run.solver.ends_on_its_point
         self._evaluations += self.last.evaluations
-        self._record(rows[: self.last.iterations])
+        self._record(rows)
         return self.last
-
-    def _one_step(self) -> tuple[_Chunk, np.ndarray]:
-        run = self.run
-        before = run.store.read()
-        state, terms = run.solver.step(run.view, before)
-        run.store.write(state, before)
-        run.problem.say_if_slow()
-        chunk = _as_chunk(
-            map(
-                float,
-                [
-                    *_figures(run.solver, before, state),
-                    _vanishes(run.solver, before, state),
-                ],
-            )
-        )
-        return chunk, np.array([[chunk.loss, *np.asarray(terms)]])
-
-    def _compiled_steps(self, budget: int) -> tuple[_Chunk, np.ndarray]:
-        run, problem = self.run, self.run.problem
-        if self._program is None:
-            args = run.solver, run.view, run.store, problem.loss.terms, self._target
-            self._program = problem.program(_steps, args, tf.TensorSpec([], tf.int64))
-        key = "iterations in a chunk", run.method, problem.mode
-        size, began = problem.trace.notes.get(key, 1), time.perf_counter()
-        figures, rows = (
-            part.numpy() for part in self._program(count(min(size, budget)))
-        )
-        # Collectives pair up by their place in a loop, so workers need equal chunks.
-        seconds = problem.objective.mean_over_workers(time.perf_counter() - began)
-        chunk = _as_chunk(figures.tolist())
-        if chunk.iterations:
-            # A few iterations are a poor guide to the time of many.
-            fits = int(chunk.iterations * _CHUNK_SECONDS / seconds)
-            most = min(max(size, 16 * chunk.iterations), _MAX_CHUNK)
-            problem.trace.notes[key] = max(min(fits, most), 1)
-        return chunk, rows
-
-    def _rescale(self) -> None:
-        run, self._shown = self.run, False
-        args = run.solver, run.view, run.store
-        if run.problem.steps_eagerly:
-            self._evaluations += int(_rescale(*args))
-        else:
-            self._evaluations += int(run.problem.program(_rescale, args)())
 
     def _record(self, rows: np.ndarray) -> None:
         names = ("loss", *self.run.problem.info.term_names)
@@ -402,68 +332,6 @@ class _Driver:
             evaluations=self._evaluations + problem.checks,
             history={name: list(values) for name, values in self._history.items()},
         )
-
-
-def _steps(
-    solver: Solver,
-    view: object,
-    store: Store,
-    terms: int,
-    target_loss: tf.Tensor,
-    budget: tf.Tensor,
-) -> list[tf.Tensor]:
-    """Run a chunk in a graph. Return its figures, and a row for each iteration."""
-    first = store.read()
-
-    def go_on(state: State, _: tf.Tensor, has_vanished: tf.Tensor) -> tf.Tensor:
-        status, done = solver.status(state), state.iterations - first.iterations
-        running = (status == Status.RUNNING) & (done < budget) & ~has_vanished
-        return (running & (state.value > target_loss)) | (status == Status.UNEVALUATED)
-
-    def body(old: State, rows: tf.Tensor, _: tf.Tensor) -> tuple[Nest, ...]:
-        new, values = solver.step(view, old)
-        row = tf.concat([new.value[None], values], 0)
-        place = old.iterations - first.iterations
-        rows = with_row_if(new.iterations > old.iterations, rows, place, row)
-        return new, rows, _vanishes(solver, old, new)
-
-    blank = tf.zeros([_MAX_CHUNK, 1 + terms], tf.float64)
-    state, rows, vanished = packed_loop(go_on, body, (first, blank, tf.constant(False)))
-    store.write(state, first)
-    return [
-        tf.stack(list(map(scalar, [*_figures(solver, first, state), vanished]))),
-        rows,
-    ]
-
-
-def _rescale(solver: Solver, view: object, store: Store) -> tf.Tensor:
-    """Let the solver measure its scales, and return the number of evaluations."""
-    before = store.read()
-    after = solver.rescale(view, before)
-    store.write(after, before)
-    return after.evaluations - before.evaluations
-
-
-def _vanishes(solver: Solver, old: State, new: State) -> tf.Tensor:
-    level = solver.vanishing(new)
-    has_passed = (new.value > 0) & (new.value < level) & (level <= old.value)
-    return has_passed & (new.iterations > old.iterations)
-
-
-def _figures(solver: Solver, before: State, after: State) -> list[tf.Tensor]:
-    """Return the fields of a `_Chunk`, but for the last."""
-    counts = (
-        after.iterations - before.iterations,
-        after.evaluations - before.evaluations,
-    )
-    return [*counts, after.value, after.gradient_norm, solver.status(after)]
-
-
-def _as_chunk(figures: Iterable[float]) -> _Chunk:
-    iterations, evaluations, loss, norm, status, vanished = figures
-    return _Chunk(
-        int(iterations), int(evaluations), loss, norm, int(status), bool(vanished)
-    )
 
 
 def _raise_from_trial_point(error: Exception) -> NoReturn:

@@ -26,7 +26,7 @@ class RobustScales:
         objective, layout = cast(ResidualObjective, problem.objective), problem.layout
         assert objective.robust is not None
         start = layout.read()
-        gathered = problem.derived(_gathered, [layout.size])
+        gathered = problem.derived(_gathered, [layout.size], any_length=True)
 
         def at(point: tf.Tensor) -> list[np.ndarray]:
             problem.checks += 1

@@ -21,11 +21,12 @@ from tf_optim_extras.fitting.factor import (
     require_finite,
 )
 from tf_optim_extras.fitting.means import require_a_sum
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem.differences import Differences
 from tf_optim_extras.problem.objective import Objective
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import call_user
-from tf_optim_extras.tensors import Evaluation, count, rounding_error, scalar
+from tf_optim_extras.tensors import Evaluation, rounding_error
 from tf_optim_extras.variables import Layout
 
 # The Newton step leaves out directions whose eigenvalue is below this.
@@ -141,7 +142,8 @@ def _hessian_function(
         if by_differences:
             return np.full((len(point),) * 2, np.nan)
         try:
-            return problem.derived(_hessian, [len(point)])(point)[0].numpy()
+            hessian = problem.derived(_hessian, [len(point)], any_length=True)
+            return hessian(point)[0].numpy()
         except LookupError as error:
             raise ValueError(
                 'kind="likelihood" needs second derivatives, but TensorFlow has none '

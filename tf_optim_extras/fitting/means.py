@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras._types import Nest
-from tf_optim_extras.problem import graphs, traces
+from tf_optim_extras.problem import fingerprints, graphs
 from tf_optim_extras.problem.mistakes import size_of
 from tf_optim_extras.problem.problem import Problem
 
@@ -35,7 +35,7 @@ def require_a_sum(problem: Problem) -> None:
 
 
 def _rows_of_mean(problem: Problem) -> int:
-    (output,) = traces.forward_graph(problem.objective, problem.arguments)[2]
+    (output,) = fingerprints.forward_graph(problem.objective, problem.arguments)[2]
     found = list(_reductions(output, (), ()))
     rows = max((rows for rows, _ in found), default=0)
     return rows if all(is_mean for n, is_mean in found if n == rows) else 0

@@ -27,16 +27,17 @@ from tf_optim_extras.fitting.factor import (
     is_negligible,
     require_finite,
 )
+from tf_optim_extras.gauss_newton.at_once import linearisation_of
 from tf_optim_extras.gauss_newton.linearisation import (
-    automatic_parts,
+    Linearisation,
     completed_part,
     entries_of,
 )
-from tf_optim_extras.gauss_newton.planning import JacobianPlan, plan_jacobian
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import ResidualObjective
 from tf_optim_extras.problem.robust import Robust
-from tf_optim_extras.tensors import as_vector, scalar
+from tf_optim_extras.tensors import as_vector
 
 
 class NoiseModel(NamedTuple):
@@ -59,8 +60,8 @@ def of_residuals(
 ) -> CovarianceFactor:
     """Return the factor for a problem whose objective is a `ResidualObjective`."""
     point, rows = unknowns.point, _rows_at(problem, unknowns.point)
-    plan = plan_jacobian(problem, max_bytes, at=point)
-    parts = functools.partial(_parts, problem, plan, point)
+    linearisation = linearisation_of(problem, max_bytes, at=point)
+    parts = functools.partial(_parts, problem, linearisation, point)
     # A row that is 0 and that no unknown moves, as with a weight of 0, is no datum.
     is_data = rows.values != 0
     for entries, jacobian in parts() if not is_data.all() else ():
@@ -135,7 +136,8 @@ def _one_or_all(sigmas: np.ndarray) -> float | list[float]:
 
 
 def _rows_at(problem: Problem, point: np.ndarray) -> _Rows:
-    counts, *sets = (t.numpy() for t in problem.derived(_sets, [len(point)])(point))
+    sets_at = problem.derived(_sets, [len(point)], any_length=True)
+    counts, *sets = (tensor.numpy() for tensor in sets_at(point))
     values, sizes = np.concatenate(sets), np.array([len(part) for part in sets])
     if len(values) == 1 < len(point):
         raise ValueError(
@@ -163,11 +165,12 @@ def _sets(
 
 
 def _parts(
-    problem: Problem, plan: JacobianPlan, point: np.ndarray
+    problem: Problem, linearisation: Linearisation, point: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the numbers of some residuals with their rows of J, until all have come."""
+    plan = linearisation.plan
     ones = np.ones(plan.rows)
-    for part, jacobian in enumerate(automatic_parts(problem, plan, point)):
+    for part, jacobian in enumerate(linearisation.automatic_parts(point)):
         if not np.isfinite(jacobian).all():
             jacobian = completed_part(problem, plan, jacobian, point, ones, part)
         require_finite(problem, "derivatives", jacobian)

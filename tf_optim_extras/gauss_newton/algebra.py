@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 from scipy.linalg import blas, lapack
 
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem.programs import Program
-from tf_optim_extras.tensors import count, scalar, with_row, without
+from tf_optim_extras.tensors import with_row, without
 
 Matrix: TypeAlias = np.ndarray | tf.Tensor
 
@@ -19,8 +20,8 @@ Matrix: TypeAlias = np.ndarray | tf.Tensor
 class Algebra(Protocol):
     """What the linear systems are written in."""
 
-    def matrix(self, tensor: tf.Tensor) -> Matrix:
-        """Take over a program's output."""
+    def matrix(self, values: Matrix) -> Matrix:
+        """Take over a program's output, or an array."""
 
     def times(
         self, matrix: Matrix, vector: np.ndarray, transpose: bool = False
@@ -68,9 +69,9 @@ class SciPyAlgebra:
     A row-major matrix is passed as its transpose, which BLAS reads without a copy.
     """
 
-    def matrix(self, tensor: tf.Tensor) -> np.ndarray:
-        # This reads the tensor's own memory, which `numpy()` would copy.
-        return np.asarray(memoryview(tensor))
+    def matrix(self, values: Matrix) -> np.ndarray:
+        # This reads a tensor's own memory, which `numpy()` would copy.
+        return np.ascontiguousarray(memoryview(values))
 
     def times(
         self, matrix: Matrix, vector: np.ndarray, transpose: bool = False
@@ -127,8 +128,8 @@ class SciPyAlgebra:
 class TensorFlowAlgebra:
     """Only ops with GPU kernels, which keep no matrix in host memory."""
 
-    def matrix(self, tensor: tf.Tensor) -> tf.Tensor:
-        return tensor
+    def matrix(self, values: Matrix) -> tf.Tensor:
+        return tf.convert_to_tensor(values)
 
     def times(
         self, matrix: Matrix, vector: np.ndarray, transpose: bool = False

@@ -14,8 +14,9 @@ from typing import Literal, NamedTuple
 import tensorflow as tf
 
 from tf_optim_extras._types import Args, Nest
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem.residuals import GaussNewtonObjective
-from tf_optim_extras.tensors import count, scalar
+from tf_optim_extras.variables import dense
 
 # The outputs that one vectorised group of whole passes may hold.
 _OUTPUTS_AT_ONCE = 2**17
@@ -67,7 +68,7 @@ def jacobian_rows(
     def gradient(args: Args, entry: tf.Tensor) -> tf.Tensor:
         return objective.vjp_of(
             lambda: [objective.outputs(args)[block]],
-            [lambda output: _unit(entry, output)],
+            lambda output: _unit(entry, output),
         )
 
     def of_row(entry: tf.Tensor) -> tf.Tensor:
@@ -82,19 +83,10 @@ def jacobian_rows(
         return gradient(tf.nest.map_structure(cut, args), entry % width)
 
     def column(index: tf.Tensor) -> tf.Tensor:
-        # Jᵀv is linear in v, so its own reverse derivative gives J. Forward mode
-        # does not compile through the user's nested tapes.
-        seeds = []
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-
-            def seed(output: tf.Tensor) -> tf.Tensor:
-                seeds.append(tf.zeros_like(output))
-                tape.watch(seeds[0])
-                return seeds[0]
-
-            product = objective.vjp_of(lambda: [objective.outputs(args)[block]], [seed])
-        found = tape.gradient(product, seeds[0], _unit(index, product))
-        return seeds[0] if found is None else tf.convert_to_tensor(found)
+        times = jacobian_times(objective, lambda: [objective.outputs(args)[block]])
+        return times(
+            tf.cast(tf.range(count(unknowns)) == index, objective.layout.dtype)
+        )
 
     if mode.kind == "unknown":
         matrix = tf.fill([entries.shape[0], unknowns], scalar(math.nan))
@@ -106,6 +98,31 @@ def jacobian_rows(
         columns = _mapped(column, tf.range(count(unknowns)), group)
         matrix = tf.gather(tf.transpose(columns), entries)
     return tf.ensure_shape(matrix, [entries.shape[0], unknowns])
+
+
+def jacobian_times(
+    objective: GaussNewtonObjective, compute: Callable[[], list[tf.Tensor]]
+) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Return the function from d to Jd, for the outputs of `compute`.
+
+    Jᵀv is linear in v, so its own reverse derivative gives J. Forward mode does not
+    compile through the user's nested tapes.
+    """
+    seeds: list[tf.Tensor] = []
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+
+        def seed(output: tf.Tensor) -> tf.Tensor:
+            seeds.append(tf.zeros_like(output))
+            tape.watch(seeds[-1])
+            return seeds[-1]
+
+        product = objective.vjp_of(compute, seed)
+
+    def times(direction: tf.Tensor) -> tf.Tensor:
+        found = tape.gradient(product, seeds, direction, unconnected_gradients="zero")
+        return tf.concat([scalar(dense(part)) for part in found], 0)
+
+    return times
 
 
 def _has_rows(leaf: Nest) -> bool:

@@ -11,11 +11,12 @@ from tf_optim_extras import _internals
 from tf_optim_extras._types import Args, Nest
 from tf_optim_extras.data import Data
 from tf_optim_extras.gauss_newton.loss_curvature import Head
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem.batches import SplitLoss, shard
 from tf_optim_extras.problem.keras_loss import whole_loss
 from tf_optim_extras.problem.objective import LossInfo, Sums
 from tf_optim_extras.problem.residuals import Expansion, GaussNewtonObjective, call_user
-from tf_optim_extras.tensors import count, epsilon, scalar
+from tf_optim_extras.tensors import epsilon
 from tf_optim_extras.variables import Layout, backing
 
 _ADVICE = "Write the residuals for `least_squares`, or use `LBFGS`."
@@ -66,7 +67,7 @@ class ModelOutputs(GaussNewtonObjective):
     Its arguments are the data and, among replicas, `SplitLoss.totals`.
     """
 
-    rows_only = True
+    rows_only, is_direct = True, False
 
     def __init__(
         self,

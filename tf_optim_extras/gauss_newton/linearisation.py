@@ -6,24 +6,24 @@ functions that end in `args` are traced by `Problem.derived`.
 """
 
 import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias, cast
 
 import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras._types import Args
+from tf_optim_extras._types import Args, TensorLike
 from tf_optim_extras.gauss_newton import algebra, systems
 from tf_optim_extras.gauss_newton.jacobians import BlockPlan, jacobian_rows
 from tf_optim_extras.gauss_newton.planning import JacobianPlan, plan_jacobian
 from tf_optim_extras.gauss_newton.solver import residual_rounding
 from tf_optim_extras.gauss_newton.systems import NormalEquations, System, Vector
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem.differences import Differences
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import GaussNewtonObjective
 from tf_optim_extras.solver.protocol import BadRow
-from tf_optim_extras.tensors import Evaluation, as_vector, count, scalar, without
+from tf_optim_extras.tensors import Evaluation, as_vector, without
 
 Blocks: TypeAlias = tuple[BlockPlan, ...]
 
@@ -31,24 +31,33 @@ Blocks: TypeAlias = tuple[BlockPlan, ...]
 class Linearisation:
     """Gives the `System` at a point, with a Jacobian that agrees with the gradient."""
 
-    def __init__(self, problem: Problem, max_bytes: int) -> None:
-        self._problem, self._max_bytes = problem, max_bytes
+    def __init__(self, problem: Problem, plan: JacobianPlan, max_bytes: int) -> None:
+        self._problem, self.plan, self._max_bytes = problem, plan, max_bytes
         self._algebra = algebra.algebra_for(problem.layout.variables[0])
         self._ridge = cast(GaussNewtonObjective, problem.objective).ridge
-        self._adopt(plan_jacobian(problem, max_bytes))
+        self._programs: dict[Hashable, Callable[..., list[tf.Tensor]]] = {}
 
-    def _adopt(self, plan: JacobianPlan) -> None:
-        self.plan, point, rows = plan, [self._problem.layout.size], [plan.rows]
-        derived = functools.partial(self._problem.derived, settings=(plan.blocks,))
-        if not plan.normal:
-            self._whole, self._slopes = derived(_whole, point), derived(_slopes, point)
-            return
-        self._half_gradient = self._problem.derived(_half_gradient, point, point)
-        if plan.sharded:
-            self._gram = derived(_gram, point)
-        else:
-            self._residuals = derived(_residuals, point)
-            self._part = derived(jacobian_part, point, rows, rows, [])
+    def _run(
+        self,
+        function: Callable[..., list[tf.Tensor]],
+        *arrays: TensorLike,
+        planned: bool = True,
+    ) -> list[tf.Tensor]:
+        """Call one of the functions below. If `planned`, it first takes the blocks."""
+        if (key := (function, self.plan)) not in self._programs:
+            shapes, settings = map(np.shape, arrays), (self.plan.blocks,) * planned
+            self._programs[key] = self._problem.derived(
+                function, *shapes, settings=settings, any_length=not planned
+            )
+        return self._programs[key](*arrays)
+
+    def evaluate(self, point: Vector) -> Evaluation:
+        """Return the loss and its gradient, as they are now."""
+        return self._problem.evaluate(point)
+
+    def evaluate_trial(self, point: Vector) -> Evaluation:
+        """Do the same for a point that the last system may have probed."""
+        return self.evaluate(point)
 
     def __call__(self, at: Evaluation, fine: bool) -> System:
         system, is_right = self._checked(at, fine)
@@ -59,7 +68,7 @@ class Linearisation:
             == self.plan
         ):
             return system
-        self._adopt(plan)
+        self.plan = plan
         return self._checked(at, fine)[0]
 
     def _checked(self, at: Evaluation, fine: bool) -> tuple[System, bool]:
@@ -81,37 +90,66 @@ class Linearisation:
         self, at: Evaluation, fine: bool
     ) -> tuple[System, Vector, float]:
         """Return the system, Jᵀr and ‖r‖²."""
-        tensor, *vectors = self._whole(at.point)
-        jacobian = self._algebra.matrix(tensor)
+        rows, *vectors = self._run(_whole, at.point)
         residuals, roots, factors = (vector.numpy() for vector in vectors)
 
         def probe(trial: Vector) -> tuple[float, Vector]:
-            value, slopes = self._slopes(trial)
-            return value.numpy(), slopes.numpy() * factors
-
-        system = systems.of_jacobian(self._algebra, jacobian, residuals, probe, fine)
-        if not np.isfinite(system.norms).all():
-            jacobian = self._completed(tensor, at.point, roots, 0)
-            system = systems.of_jacobian(
-                self._algebra, jacobian, residuals, probe, fine
+            value, slopes = (
+                t.numpy() for t in self._run(_slopes, trial, planned=False)
             )
+            self._require_planned_size(slopes)
+            return value, slopes * factors
+
+        system, jacobian = self._system(rows, residuals, roots, probe, at, fine)
         product = self._algebra.times(jacobian, residuals, transpose=True)
         return system, product, np.sum(residuals**2)
 
+    def _system(
+        self,
+        rows: algebra.Matrix,
+        residuals: Vector,
+        roots: Vector,
+        probe: systems.Probe,
+        at: Evaluation,
+        fine: bool,
+    ) -> tuple[System, algebra.Matrix]:
+        """Return the system for all `rows` of J, and J with any finite differences."""
+        jacobian = self._algebra.matrix(rows)
+        system = systems.of_jacobian(self._algebra, jacobian, residuals, probe, fine)
+        if np.isfinite(system.norms).all():
+            return system, jacobian
+        jacobian = self._completed(rows, at.point, roots, 0)
+        system = systems.of_jacobian(self._algebra, jacobian, residuals, probe, fine)
+        return system, jacobian
+
+    def _require_planned_size(self, residuals: Vector) -> None:
+        if len(residuals) != self.plan.rows:
+            raise ValueError(
+                "The number of residuals must not depend on the unknowns, but it has "
+                f"changed from {self.plan.rows:,} to {len(residuals):,}. Use "
+                "`tf.where` to give 0 for those that do not count."
+            )
+
+    def automatic_parts(self, point: Vector) -> Iterator[np.ndarray]:
+        """Yield each part of the outputs' Jacobian, unweighted, with no differences."""
+        ones = np.ones(self.plan.rows)
+        for part in range(self.plan.parts):
+            yield self._run(jacobian_part, point, ones, ones, float(part))[0].numpy()
+
     def _completed(
-        self, rows: tf.Tensor, point: Vector, roots: Vector, part: int
+        self, rows: algebra.Matrix, point: Vector, roots: Vector, part: int
     ) -> algebra.Matrix:
         whole = completed_part(
-            self._problem, self.plan, rows.numpy(), point, roots, part
+            self._problem, self.plan, np.asarray(rows), point, roots, part
         )
-        return self._algebra.matrix(scalar(whole))
+        return self._algebra.matrix(whole)
 
     def first_bad_row(self, point: Vector) -> BadRow | None:
         """Return the first residual whose automatic derivative is not finite."""
         if self.plan.sharded:
             return None
         plan, bad, columns = self.plan, [], np.zeros(len(point), bool)
-        for part, rows in enumerate(automatic_parts(self._problem, plan, point)):
+        for part, rows in enumerate(self.automatic_parts(point)):
             bad += entries_of(plan, part)[0][~np.isfinite(rows).all(1)].tolist()
             columns |= ~np.isfinite(rows).all(0)
         return BadRow(min(bad), np.flatnonzero(columns)) if bad else None
@@ -121,16 +159,18 @@ class Linearisation:
     ) -> tuple[System, Vector, float]:
         """Return the system, Jᵀr and ‖r‖², with one part of J in memory at a time."""
         if self.plan.sharded:
-            tensor, *sums = self._gram(at.point)
+            tensor, *sums = self._run(_gram, at.point)
             gram, (product, squares) = (
                 self._algebra.matrix(tensor),
                 (s.numpy() for s in sums),
             )
         else:
-            residuals, roots = self._residuals(at.point)
+            residuals, roots = self._run(_residuals, at.point)
             gram, product, squares = None, 0.0, np.sum(residuals.numpy() ** 2)
             for part in range(self.plan.parts):
-                tensor, own = self._part(at.point, residuals, roots, float(part))
+                tensor, own = self._run(
+                    jacobian_part, at.point, residuals, roots, float(part)
+                )
                 rows = self._algebra.matrix(tensor)
                 if not np.isfinite(self._algebra.column_norms(rows)).all():
                     rows = self._completed(tensor, at.point, roots.numpy(), part)
@@ -138,24 +178,12 @@ class Linearisation:
                 product += self._algebra.times(rows, own.numpy(), transpose=True)
 
         def probe(trial: Vector) -> tuple[float, Vector]:
-            value, gradient = self._half_gradient(at.point, trial)
+            value, gradient = self._run(_half_gradient, at.point, trial, planned=False)
             return value.numpy(), gradient.numpy()
 
         ridge = 0.0 if self._ridge is None else self._ridge
         system = NormalEquations(self._algebra, gram, at.gradient / 2, probe, ridge)
         return system, product, squares
-
-
-def automatic_parts(
-    problem: Problem, plan: JacobianPlan, point: Vector
-) -> Iterator[np.ndarray]:
-    """Yield each part of the outputs' Jacobian, unweighted and with no differences."""
-    size, rows, ones = [len(point)], [plan.rows], np.ones(plan.rows)
-    part_of = problem.derived(
-        jacobian_part, size, rows, rows, [], settings=(plan.blocks,)
-    )
-    for part in range(plan.parts):
-        yield part_of(point, ones, ones, float(part))[0].numpy()
 
 
 def completed_part(
@@ -167,7 +195,7 @@ def completed_part(
     part: int,
 ) -> np.ndarray:
     """Give finite differences to a part of J where it is not finite."""
-    outputs = problem.derived(flat_outputs, [len(point)])
+    outputs = problem.derived(flat_outputs, [len(point)], any_length=True)
     entries, exist = entries_of(plan, part)
     factors = roots[entries] * exist
 
@@ -210,12 +238,12 @@ def _inverse(roots: tf.Tensor) -> tf.Tensor:
 
 
 def _slopes(
-    blocks: Blocks, objective: GaussNewtonObjective, point: tf.Tensor, args: Args
+    objective: GaussNewtonObjective, point: tf.Tensor, args: Args
 ) -> list[tf.Tensor]:
     """Return the loss, and u."""
     objective.move_to(point)
     value, slopes, _ = objective.expand(args)
-    return [value, _joined(blocks, slopes)]
+    return [value, tf.concat(slopes, 0)]
 
 
 def _residuals(

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras.tensors import scalar
+from tf_optim_extras.operations import scalar
 
 Kind = Literal["classes", "poisson", "secant", "any"]
 

@@ -8,17 +8,17 @@ import tensorflow as tf
 
 from tf_optim_extras import _checks
 from tf_optim_extras._types import Config
+from tf_optim_extras.gauss_newton.at_once import linearisation_of
 from tf_optim_extras.gauss_newton.keras_model import ModelOutputs
-from tf_optim_extras.gauss_newton.linearisation import Linearisation
 from tf_optim_extras.gauss_newton.planning import is_network
 from tf_optim_extras.gauss_newton.solver import LeastSquares, LMSolver, LMState, Memory
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem.bounds import require_only_bounds
 from tf_optim_extras.problem.objective import Objective
 from tf_optim_extras.problem.residuals import GaussNewtonObjective
 from tf_optim_extras.solver.optimizer import SolverOptimizer
 from tf_optim_extras.solver.protocol import Run, Task
 from tf_optim_extras.solver.statuses import Status
-from tf_optim_extras.tensors import scalar
 from tf_optim_extras.variables import Layout
 
 NEEDS_RESIDUALS = (
@@ -168,11 +168,12 @@ def _start(task: Task, layout: Layout, optimizer: LevenbergMarquardt | None) -> 
 
     def prepare() -> tuple[LMSolver, LeastSquares]:
         solver = LMSolver() if optimizer is None else optimizer._solver(layout)
-        linearise = Linearisation(problem, limit())
+        linearise = linearisation_of(problem, limit())
         box = problem.box and problem.box.on_host()
         rows = linearise.plan.rows
         return solver, LeastSquares(
-            problem.evaluate,
+            linearise.evaluate,
+            linearise.evaluate_trial,
             linearise,
             box,
             problem.epsilon,
@@ -188,7 +189,7 @@ def _start(task: Task, layout: Layout, optimizer: LevenbergMarquardt | None) -> 
     store = _HostState(LMSolver().init(np.zeros(layout.size)), saved)
     with task._replace(objective=objective).posed(layout) as problem:
         run = Run("LevenbergMarquardt", problem, store, prepare, commit)
-    run.first_bad_row = lambda point: Linearisation(problem, limit()).first_bad_row(
+    run.first_bad_row = lambda point: linearisation_of(problem, limit()).first_bad_row(
         point
     )
     return run

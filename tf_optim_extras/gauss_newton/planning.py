@@ -15,10 +15,9 @@ from tf_optim_extras.gauss_newton.jacobians import (
     row_tensors,
 )
 from tf_optim_extras.gauss_newton.systems import Vector
-from tf_optim_extras.problem.bounds import clipped
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import FEW_PASSES, GaussNewtonObjective
-from tf_optim_extras.tensors import count, nudged, scalar
 
 #: The largest Jacobian with more rows than columns that is held whole.
 WHOLE_BYTES = 2**28
@@ -69,15 +68,34 @@ def plan_jacobian(
     return _divide(cast(GaussNewtonObjective, problem.objective), known, max_bytes)
 
 
+def plan_by_columns(problem: Problem, sizes: list[int], max_bytes: int) -> JacobianPlan:
+    """Return the plan for blocks of these sizes, with a pass for each unknown."""
+    modes = [JacobianMode("columns", True)] * len(sizes)
+    known = _Structure(_unless_empty(sizes), [], True, modes)
+    return _divide(cast(GaussNewtonObjective, problem.objective), known, max_bytes)
+
+
+def _unless_empty(sizes: list[int]) -> list[int]:
+    if 0 in sizes:
+        raise ValueError(
+            f"The blocks of residuals have the sizes {sizes}, but none may be empty. "
+            "Check the data, or leave the block out."
+        )
+    return sizes
+
+
+def has_layers(problem: Problem) -> bool:
+    """Whether the function multiplies by several matrices of unknowns."""
+    matrices = sum(variable.shape.rank > 1 for variable in problem.layout.variables)
+    return matrices > 1 and problem.trace.has_products
+
+
 def is_network(problem: Problem, rows: int) -> bool:
     """Whether the function has a hidden layer, and so is no curve with own units.
 
-    It has one if it multiplies by several matrices of unknowns, or if it applies an
-    activation to more numbers than it has residuals.
+    An activation that is applied to more numbers than there are residuals shows one too.
     """
-    trace = problem.trace
-    matrices = sum(variable.shape.rank > 1 for variable in problem.layout.variables)
-    return (matrices > 1 and trace.has_products) or trace.widest_activation > rows
+    return has_layers(problem) or problem.trace.widest_activation > rows
 
 
 def refuse_beyond(max_bytes: int, rows: int, columns: int) -> None:
@@ -139,17 +157,12 @@ def _learn(
     )
     if old is not None and old.sizes == sizes and at is None and not problem.is_opaque:
         return old
-    if 0 in sizes:
-        raise ValueError(
-            f"The blocks of residuals have the sizes {sizes}, but none may be empty. "
-            "Check the data, or leave the block out."
-        )
-    known = _Structure(sizes, rows, bool(varying), [])
+    known = _Structure(_unless_empty(sizes), rows, bool(varying), [])
     if problem.is_opaque:
         return known._replace(modes=[JacobianMode("unknown", False)] * len(sizes))
     drafts = _divide(objective, known, max_bytes).blocks
     # Zero weights can hide how rows are coupled, and so can any one point.
-    points = [clipped(problem.box, nudged(start)), start if at is None else scalar(at)]
+    points = [problem.near(start), start if at is None else scalar(at)]
     modes = [
         _first_sound(problem, block, draft, known, points, max_bytes)
         for block, draft in enumerate(drafts)
@@ -206,7 +219,7 @@ def _first_sound(
         except Exception as error:  # The loss has run, so the mode is to blame.
             cause = error
             continue
-        if all(_agrees(result, precision) for result in results):
+        if all(agrees(result, precision) for result in results):
             return mode
     raise ValueError(
         "No Jacobian agrees with the gradient. The outputs are random, or come from a "
@@ -215,7 +228,8 @@ def _first_sound(
     ) from cause
 
 
-def _agrees(verification: list[Vector], precision: float) -> bool:
+def agrees(verification: list[Vector], precision: float) -> bool:
+    """Compare vᵀJ from a Jacobian with vᵀJ from a gradient, given |v|ᵀ|J|."""
     found, wanted, size = verification
     finite = np.isfinite(wanted)
     if not finite.all():  # Its NaN can spread to other columns of a sound Jacobian.

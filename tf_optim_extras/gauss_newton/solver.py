@@ -49,6 +49,8 @@ class LeastSquares(NamedTuple):
     """The problem as an iteration sees it, in float64 arrays."""
 
     evaluate: Callable[[Vector], Evaluation]
+    #: The same, for a point that the last system may have probed.
+    evaluate_trial: Callable[[Vector], Evaluation]
     #: The flag asks for a system that resolves more than JᵀJ does, if there is one.
     linearise: Callable[[Evaluation, bool], System]
     box: Box | None
@@ -268,7 +270,7 @@ class _DampingSearch:
 
     def _evaluated_below(self, point: Vector, ceiling: float) -> Evaluation | None:
         self.evaluations += 1
-        found = self._problem.evaluate(point)
+        found = self._problem.evaluate_trial(point)
         is_finite = math.isfinite(found.value + found.gradient.sum())
         return found if is_finite and found.value < ceiling else None
 

@@ -143,15 +143,29 @@ class Arguments:
     def _nesting(self) -> str:
         return repr(tf.nest.pack_sequence_as(self._structure, self._is_fed))
 
-    def signature(self) -> tuple[Hashable, ...]:
+    def signature(self, any_length: bool = False) -> tuple[Hashable, ...]:
         """Return all that `candidates` and a trace depend on, but for `fixed`."""
-        specs = (
-            tf.type_spec_from_value(leaf)
-            if tf.is_tensor(leaf) or isinstance(leaf, tf.distribute.DistributedValues)
-            else (np.shape(leaf), np.result_type(leaf))
-            for leaf in itertools.compress(self._leaves, self._is_fed)
-        )
-        return self._nesting(), tuple(self._exact()), *specs
+
+        def describe(leaf: Nest) -> Hashable:
+            if isinstance(leaf, tf.Tensor):
+                shape, dtype = tuple(leaf.shape), leaf.dtype.name
+            elif isinstance(leaf, np.ndarray | np.generic | float):
+                shape, dtype = np.shape(leaf), np.result_type(leaf).str
+            else:
+                return tf.type_spec_from_value(leaf)
+            return _of_any_length(shape) if any_length else shape, dtype
+
+        fed = itertools.compress(self._leaves, self._is_fed)
+        return self._nesting(), tuple(self._exact()), *map(describe, fed)
+
+    def specs(self, any_length: bool = False) -> list[tf.TypeSpec]:
+        """Describe `tensors`. Of `any_length`, each one's longest axis is left open."""
+        if not any_length:
+            return list(map(tf.type_spec_from_value, self.tensors))
+        return [
+            tf.TensorSpec(_of_any_length(tuple(tensor.shape)), tensor.dtype)
+            for tensor in self.tensors
+        ]
 
     def packed(self, tensors: list[tf.Tensor] | None = None) -> Args:
         """Return the arguments, with `tensors` or its own for those that are fed."""
@@ -161,6 +175,12 @@ class Arguments:
             for leaf, is_fed in zip(self._leaves, self._is_fed, strict=True)
         ]
         return tf.nest.pack_sequence_as(self._structure, leaves)
+
+
+def _of_any_length(shape: tuple[int, ...]) -> tuple[int | None, ...]:
+    # An axis of 1 broadcasts, and stays what it is.
+    longest = shape.index(max(shape)) if max(shape, default=0) > 1 else None
+    return tuple(None if axis == longest else n for axis, n in enumerate(shape))
 
 
 def _kind(leaf: Nest) -> str | None:

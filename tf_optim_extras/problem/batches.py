@@ -18,11 +18,12 @@ import tensorflow as tf
 from tf_optim_extras import _internals
 from tf_optim_extras._types import Args, Nest, VariableBounds
 from tf_optim_extras.data import Data, require_even
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem import keras_loss
 from tf_optim_extras.problem.bounds import box_of, clipped
 from tf_optim_extras.problem.keras_loss import per_batch, whole_loss
 from tf_optim_extras.problem.objective import LOSS_SCALE, LossInfo, Objective, Sums
-from tf_optim_extras.tensors import count, epsilon, nudged, scalar
+from tf_optim_extras.tensors import epsilon, nudged
 from tf_optim_extras.variables import Layout
 
 _ADVICE = (
@@ -249,15 +250,23 @@ def model_objective(
     if any(layer.compute_dtype == "float16" for layer in _internals.all_layers(model)):
         scale = float(getattr(model.optimizer, "initial_scale", LOSS_SCALE))
     if split is None:
-        return Objective(
+        return _Whole(
             lambda data: whole_loss(model, data), layout, (data,), identity, scale
         )
     args = shard(model.distribute_strategy, data), split.totals, count(data.rows)
     return _Batched(split, layout, args, identity, scale)
 
 
+class _Whole(Objective):
+    """Its one argument is all the rows."""
+
+    is_direct = False
+
+
 class _Batched(Objective):
     """Its arguments are the rows, `SplitLoss.totals`, and a limit on the batches."""
+
+    is_direct = False
 
     def __init__(
         self,

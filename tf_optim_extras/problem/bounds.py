@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from tf_optim_extras import _checks
 from tf_optim_extras._types import Config, Nest, TensorLike, Variable, VariableBounds
+from tf_optim_extras.operations import ops_of
 from tf_optim_extras.tensors import Evaluation, without
 from tf_optim_extras.variables import Layout, backing
 
@@ -30,10 +31,11 @@ class Box(NamedTuple):
 
 def clipped(box: Box | None, point: tf.Tensor) -> tf.Tensor:
     """Return the nearest point in the box. A NaN stays."""
+    xp = ops_of(point)
     if box is None:
         return point
-    return tf.where(
-        point < box.low, box.low, tf.where(point > box.high, box.high, point)
+    return xp.where(
+        point < box.low, box.low, xp.where(point > box.high, box.high, point)
     )
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -11,7 +13,21 @@ from tf_optim_extras import _internals
 from tf_optim_extras._types import Concrete, GraphDef, NodeDef
 
 _NAME_ATTRIBUTES = ("_class", "_gradient_op_type", "_user_specified_name")
+_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _serial_numbers = itertools.count()
+
+
+class Op(NamedTuple):
+    """An op of a graph or of an eager call, with its shapes. An unknown axis is −1."""
+
+    kind: str
+    inputs: Sequence[Sequence[int]]
+    outputs: Sequence[Sequence[int]]
+
+    @property
+    def size(self) -> int:
+        """The entries in those of its outputs whose shapes are known."""
+        return sum(math.prod(shape) for shape in self.outputs if -1 not in shape)
 
 
 def all_nodes(graph: GraphDef) -> Iterator[NodeDef]:
@@ -140,12 +156,29 @@ def calls_others(traced: Concrete) -> bool:
     return any("PartitionedCall" in kind or "PyFunc" in kind for kind in kinds)
 
 
-def largest_output(traced: Concrete, ops: set[str]) -> int:
-    """Return the most entries that one of these types of op gives, or 0."""
-    nodes = all_nodes(traced.graph.as_graph_def(add_shapes=True)) if ops else ()
-    chosen = (node.attr["_output_shapes"] for node in nodes if node.op in ops)
-    shapes = (tf.TensorShape(shape) for each in chosen for shape in each.list.shape)
-    return max((shape.num_elements() or 0 for shape in shapes), default=0)
+def ops_in(traced: Concrete) -> list[Op]:
+    """Return a concrete function's ops, at any depth, but for their inputs."""
+    return [
+        Op(node.op, [], [[d.size for d in s.dim] for s in _output_shapes(node)])
+        for node in all_nodes(traced.graph.as_graph_def(add_shapes=True))
+    ]
+
+
+def _output_shapes(node: NodeDef) -> Sequence[tf.compat.v1.AttrValue]:
+    return node.attr["_output_shapes"].list.shape
+
+
+def is_plain(graph: tf.Graph) -> bool:
+    """Whether it has no branch, loop or call, and no state but variables that it reads."""
+    return all(
+        op.type in _READS
+        or not (
+            op.op_def.is_stateful
+            or "PyFunc" in op.type
+            or any("func" in attribute.type for attribute in op.op_def.attr)
+        )
+        for op in graph.get_operations()
+    )
 
 
 def adopt_inner_functions(graph: GraphDef) -> None:

@@ -12,8 +12,8 @@ import tensorflow as tf
 from tf_optim_extras import _internals
 from tf_optim_extras._types import Concrete, Nest
 from tf_optim_extras.data import Data
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem import programs
-from tf_optim_extras.tensors import scalar
 
 
 def whole_loss(model: keras.Model, data: Data, prediction: Nest = None) -> tf.Tensor:

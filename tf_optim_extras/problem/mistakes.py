@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_optim_extras import casts
 from tf_optim_extras._types import Concrete
 from tf_optim_extras.problem.arguments import Arguments
+from tf_optim_extras.problem.graphs import Op
 
 _BINARY = {"Add", "AddV2", "Sub", "Mul", "RealDiv", "DivNoNan", "SquaredDifference"}
 _BINARY |= {"Pow", "Xlogy", "Maximum", "Minimum"}
@@ -47,6 +48,12 @@ def _column_and_vector(op: tf.Operation) -> tuple[tf.Tensor, tf.Tensor] | None:
 def may_broadcast(traced: Concrete) -> bool:
     """Whether `refuse_squares` has anything to look at."""
     return any(map(_column_and_vector, traced.graph.get_operations()))
+
+
+def has_broadcast(ops: Sequence[Op]) -> bool:
+    """The same, for the ops of an eager call."""
+    pairs = (sorted(op.inputs, key=len) for op in ops if op.kind in _BINARY)
+    return any(len(a) == 1 and a[0] > 1 and b == (*a, 1) for a, b in pairs)
 
 
 def refuse_squares(

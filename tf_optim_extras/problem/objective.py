@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from tf_optim_extras import devices
 from tf_optim_extras._types import Args, Nest, UserFunction
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem import programs
 from tf_optim_extras.problem.differences import MOST_UNKNOWNS
-from tf_optim_extras.tensors import Evaluation, largest, scalar, times
+from tf_optim_extras.tensors import Evaluation, largest, times
 from tf_optim_extras.variables import Layout, strategy_of
 
 Sums = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # Value, gradient and terms.
@@ -70,6 +71,8 @@ class Objective:
 
     #: Whether `results` are the residuals of the user's function.
     has_residuals = False
+    #: Whether `loss_fn` is the user's own function, and `args` are the user's too.
+    is_direct = True
 
     def __init__(
         self,

@@ -14,14 +14,15 @@ import tensorflow as tf
 
 from tf_optim_extras import _checks, devices
 from tf_optim_extras._types import Concrete, Nest, Switch
+from tf_optim_extras.operations import on_host, scalar
 from tf_optim_extras.problem import gradients, mistakes, programs, traces
 from tf_optim_extras.problem.activations import plain_tanh
 from tf_optim_extras.problem.arguments import Arguments
-from tf_optim_extras.problem.bounds import Box
+from tf_optim_extras.problem.bounds import Box, clipped
 from tf_optim_extras.problem.objective import LossInfo, Objective
 from tf_optim_extras.problem.programs import Closure, Kernel, Program
 from tf_optim_extras.problem.traces import Trace
-from tf_optim_extras.tensors import Evaluation, epsilon, scalar
+from tf_optim_extras.tensors import Evaluation, epsilon, nudged
 
 Mode = Literal["xla", "graph", "eager"]
 _TFP = "tensorflow_probability"
@@ -37,6 +38,8 @@ class Loss(NamedTuple):
 
     def evaluate(self, point: tf.Tensor) -> Evaluation:
         """Return the value and the gradient. The weights are left at `point`."""
+        if on_host(point):
+            return Evaluation(*self.closure(point))
         shapes = point.shape, (), point.shape, (self.terms,)
         return Evaluation(*map(tf.ensure_shape, self.closure(point), shapes))
 
@@ -121,6 +124,19 @@ class Problem:
         return "xla" if self._try_xla and fits else "graph"
 
     @property
+    def is_small(self) -> bool:
+        """Whether compiling would take longer than most runs on it.
+
+        Its evaluations and derivatives are then plain graphs, unless XLA is demanded.
+        """
+        is_free = self.objective.strategy is None and not self._demand_xla
+        return is_free and self.layout.size <= traces.MOST_SMALL and self.trace.is_light
+
+    @property
+    def _evaluates_in_xla(self) -> bool:
+        return self.mode == "xla" and not self.is_small
+
+    @property
     def steps_eagerly(self) -> bool:
         """Whether `loss` can be called only eagerly."""
         return self._is_relayed or self.mode == "eager"
@@ -150,9 +166,8 @@ class Problem:
         # A loop over replicas cannot be compiled by XLA, but each one's share can.
         compile_replicas = self._demand_xla and objective.strategy is not None
         with plain_tanh(self._layers):
-            trace, spent = traces.current(
-                objective, given, compile_replicas, self._eager, self._fixed_loss
-            )
+            wishes = compile_replicas, self._eager, self._fixed_loss, self.box
+            trace, spent = traces.current(objective, given, traces.Wishes(*wishes))
         self.trace, self.checks = trace, self.checks + spent
         if trace.has_float16 and objective.loss_scale is None:
             self.objective = objective.with_loss_scale()
@@ -166,12 +181,7 @@ class Problem:
         self.arguments = given.in_form(trace.form)
         with plain_tanh(self._layers):
             traces.refuse_rounding(objective, self.arguments, trace)
-        closure = self._fed(
-            trace.closure_for_xla if self.mode == "xla" else trace.closure,
-            lambda _, point, args: objective.evaluate(point, args)[0],
-        )
-        if self.mode != "xla" and objective.strategy is None:
-            closure = self._guarded(closure)
+        closure = self._loss_closure(in_xla=self.mode == "xla", general=False)
         precision = max(layout.epsilon, epsilon(trace.info.dtype))
         self._automatic = Loss(closure, len(trace.info.term_names), self.box, precision)
         self._evaluate: Callable[[tf.Tensor], list[tf.Tensor]] | None = None
@@ -179,6 +189,16 @@ class Problem:
             # Outside XLA, an index that is out of range is an error.
             trace.concrete(layout.read(), self.arguments.tensors)
             self.checks += 1
+
+    def _loss_closure(self, in_xla: bool, general: bool) -> Closure:
+        trace = self.trace
+        closure = self._fed(
+            trace.closure_for_xla if in_xla else trace.closure,
+            lambda objective, point, args: objective.evaluate(point, args)[0],
+            general,
+        )
+        is_guarded = not in_xla and self.objective.strategy is None
+        return self._guarded(closure) if is_guarded else closure
 
     def _look_for_hidden_derivatives(self) -> None:
         start = self.layout.read()
@@ -213,6 +233,18 @@ class Problem:
         dtypes = [self.layout.dtype, tf.float64] * 2
         return list(map(tf.cast, map(scalar, found), dtypes))
 
+    def loss_on_host(self) -> Loss:
+        """Return `loss` for NumPy arrays."""
+        evaluate = self.evaluate if self._is_relayed else self.automatically
+        dtype = self.layout.dtype.as_numpy_dtype
+
+        def call(arguments: Sequence[np.ndarray], _: Sequence[Nest]) -> Nest:
+            point, value, gradient, terms = evaluate(arguments[0].astype(np.float64))
+            return point.astype(dtype), np.float64(value), gradient.astype(dtype), terms
+
+        box = self.box and Box(*(side.numpy() for side in self.box))
+        return self.loss._replace(closure=Closure(Kernel(call), []), box=box)
+
     def _name_unused_variables(self) -> None:
         unused = {i for i, used in enumerate(self.info.connected) if not used}
         new, self._named = sorted(unused - self._named), unused
@@ -225,7 +257,9 @@ class Problem:
                 "inside the loss, with TensorFlow or Keras ops, or do not pass it."
             )
 
-    def _fed(self, closure: Closure | None, eagerly: Callable[..., Nest]) -> Closure:
+    def _fed(
+        self, closure: Closure | None, eagerly: Callable[..., Nest], general: bool
+    ) -> Closure:
         """Give a traced function this call's `args`, or stand in for one eagerly."""
         objective, arguments = self.objective, self.arguments
         if closure is None:
@@ -236,10 +270,12 @@ class Problem:
                     return eagerly(objective, *at, args)
 
             return Closure(Kernel(call), [])
-        fed = arguments.tensors
-        if objective.strategy is None:
-            fed = tf.nest.flatten(fed, expand_composites=True)
-        return Closure(closure.kernel, [*fed, *closure.inputs])
+        if general:
+            return closure.fed(self.trace.inputs(arguments))
+        is_whole = objective.strategy is None
+        return closure.fed(
+            tf.nest.flatten(arguments.tensors, expand_composites=is_whole)
+        )
 
     def _guarded(self, closure: Closure) -> Closure:
         """Make the loss NaN where TFP refuses a distribution's arguments.
@@ -300,25 +336,30 @@ class Problem:
         *shapes: Sequence[int],
         settings: tuple[Hashable, ...] = (),
         xla: bool = True,
+        any_length: bool = False,
     ) -> Callable[..., list[tf.Tensor]]:
         """Compile `function(*settings, objective, *tensors, args)`, such as a Jacobian.
 
         The result takes float64 arrays of the given `shapes`. Its trace is kept with
         the loss's, so neither `function` nor `settings` may hold the user's objects.
+        With `any_length`, `function` does not need to know the length of the data.
         """
         specs = [tf.TensorSpec(shape, tf.float64) for shape in shapes]
-        bound, in_xla = functools.partial(function, *settings), self.mode == "xla"
+        bound, in_xla = functools.partial(function, *settings), self._evaluates_in_xla
+        general = any_length and self.trace.any_length and not in_xla
 
         def record() -> Closure:
             with plain_tanh(self._layers):
                 traced = traces.traced(
-                    bound, self.objective, specs, self.arguments, in_xla
+                    bound, self.objective, specs, self.arguments, in_xla, general
                 )
             return traces.bind(traced, self.objective)
 
-        key = function, settings, in_xla
-        closure = None if self.mode == "eager" else self.trace.noted(key, record)
-        run = self.program(_apply, [self._fed(closure, bound)], *specs, xla=xla)
+        key, closure = (function, settings, in_xla), None
+        if self.mode != "eager":
+            closure = self.trace.noted(key, record, general)
+        fed = self._fed(closure, bound, general)
+        run = self.program(_apply, [fed], *specs, xla=xla and in_xla)
         return lambda *arrays: run(*map(scalar, arrays))
 
     def evaluate(self, point: np.ndarray) -> Evaluation:
@@ -327,7 +368,7 @@ class Problem:
         Where the loss is finite and its automatic gradient is not, that is completed
         by finite differences.
         """
-        found = self._automatically(point)
+        found = self.automatically(point)
         if self.is_opaque:
             found = gradients.without_gradient(found)
         if np.isfinite(found.gradient).all() or not math.isfinite(found.value):
@@ -337,17 +378,23 @@ class Problem:
         self.layout.write(tf.cast(scalar(point), self.layout.dtype))
         return found
 
-    def _automatically(self, point: np.ndarray) -> Evaluation:
+    def automatically(self, point: np.ndarray) -> Evaluation:
+        """Do what `evaluate` does, but for the finite differences."""
         if self._evaluate is None:
             spec = tf.TensorSpec([self.layout.size], tf.float64)
-            self._evaluate = self.program(
-                _in_float64, [self._automatic, self.layout.dtype], spec
-            )
+            in_xla = self._evaluates_in_xla
+            closure = self._loss_closure(in_xla, self.trace.any_length and not in_xla)
+            args, xla = [closure, self.layout.dtype], None if in_xla else False
+            self._evaluate = self.program(traces.in_float64, args, spec, xla=xla)
         return Evaluation(*(part.numpy() for part in self._evaluate(scalar(point))))
 
     def _checking(self, point: np.ndarray) -> Evaluation:
         self.checks += 1
-        return self._automatically(point)
+        return self.automatically(point)
+
+    def near(self, point: tf.Tensor) -> tf.Tensor:
+        """Return a point within the bounds that has nothing special about it."""
+        return clipped(self.box, nudged(point))
 
     def missing_data(self) -> str:
         """Say where the data are not finite, or return no words."""
@@ -378,10 +425,6 @@ class Problem:
 
 def _apply(closure: Closure, *tensors: tf.Tensor) -> list[tf.Tensor]:
     return list(closure(*tensors))
-
-
-def _in_float64(loss: Loss, dtype: tf.DType, point: tf.Tensor) -> list[tf.Tensor]:
-    return list(map(scalar, loss.evaluate(tf.cast(point, dtype))))
 
 
 def _headline(message: str) -> str:

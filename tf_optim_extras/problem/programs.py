@@ -21,8 +21,8 @@ import tensorflow as tf
 
 from tf_optim_extras import _internals
 from tf_optim_extras._types import Concrete, GraphDef, Nest, NodeDef
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem import graphs
-from tf_optim_extras.tensors import scalar
 
 T = TypeVar("T")
 # A constant with more entries than this is large.
@@ -122,6 +122,17 @@ class Closure(NamedTuple):
 
     def __call__(self, *arguments: tf.Tensor) -> Sequence[tf.Tensor]:
         return self.kernel(arguments, self.inputs)
+
+    def fed(self, data: Sequence[Nest]) -> "Closure":
+        """Return it with `data` before its inputs."""
+        return Closure(self.kernel, [*data, *self.inputs])
+
+
+class AnyLength(NamedTuple):
+    """An input of a `Program` that is traced for `spec`, which leaves its length open."""
+
+    tensor: tf.Tensor
+    spec: tf.TensorSpec
 
 
 class SharedGraph(Kernel):
@@ -326,6 +337,8 @@ class _Inputs:
         self._places: dict[int, int] = {}
 
     def take(self, item: Nest) -> Nest:
+        if type(item) is AnyLength:
+            return self._place(item.spec, [item.tensor]), item.spec
         if isinstance(item, tuple | list):
             return type(item), *map(self.take, item)
         if isinstance(item, float):

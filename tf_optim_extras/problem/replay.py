@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_optim_extras._types import GraphDef, Nest
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem import graphs
 from tf_optim_extras.problem.programs import Closure, Kernel, SharedGraph
-from tf_optim_extras.tensors import scalar
 from tf_optim_extras.variables import Layout
 
 _WRITES = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign")

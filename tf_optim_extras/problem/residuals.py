@@ -7,10 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras._types import Args, Nest, UserFunction
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem import programs
 from tf_optim_extras.problem.objective import LossInfo, Objective, Sums, is_per_replica
 from tf_optim_extras.problem.robust import Robust
-from tf_optim_extras.tensors import as_vector, epsilon, scalar
+from tf_optim_extras.tensors import as_vector, epsilon
 from tf_optim_extras.variables import Layout
 
 #: Each block's sets of residuals. A block that is in no dict has the name None.
@@ -76,7 +77,7 @@ class GaussNewtonObjective(Objective):
     def vjp_of(
         self,
         compute: Callable[[], Sequence[tf.Tensor]],
-        vectors: Sequence[tf.Tensor | Callable[[tf.Tensor], tf.Tensor]],
+        vectors: Sequence[tf.Tensor] | Callable[[tf.Tensor], tf.Tensor],
     ) -> tf.Tensor:
         """Return the gradient of Σ vector·output, for the outputs of `compute`."""
         variables = self.layout.variables
@@ -84,10 +85,12 @@ class GaussNewtonObjective(Objective):
             for variable in variables:
                 tape.watch(variable)
             flat = [tf.reshape(output, [-1]) for output in compute()]
-        seeds = [
-            vector(output) if callable(vector) else tf.cast(vector, output.dtype)
-            for vector, output in zip(vectors, flat, strict=True)
-        ]
+        if callable(vectors):
+            seeds = list(map(vectors, flat))
+        else:
+            seeds = [
+                tf.cast(v, out.dtype) for v, out in zip(vectors, flat, strict=True)
+            ]
         return self.layout.flatten(tape.gradient(flat, variables, seeds))
 
     def move_to(self, point: tf.Tensor) -> None:
@@ -144,9 +147,11 @@ class ResidualObjective(GaussNewtonObjective):
         return [part for sets in self.blocks(args).values() for part in sets]
 
     def outputs(self, args: Args) -> list[tf.Tensor]:
-        return [
-            part for sets in self.blocks(args).values() for part in self._joined(sets)
-        ]
+        return self.outputs_of(self.blocks(args))
+
+    def outputs_of(self, blocks: Blocks) -> list[tf.Tensor]:
+        """Return `outputs`, given what the user's function has."""
+        return [part for sets in blocks.values() for part in self._joined(sets)]
 
     def _joined(self, sets: list[tf.Tensor]) -> list[tf.Tensor]:
         """Join a block's sets, unless taking each one's Jacobian by row would pay."""
@@ -155,14 +160,20 @@ class ResidualObjective(GaussNewtonObjective):
         return [tf.concat(list(map(as_vector, sets)), 0)]
 
     def expand(self, args: Args) -> Expansion:
+        return self.expansion_of(self.blocks(args))[0]
+
+    def expansion_of(self, blocks: Blocks) -> tuple[Expansion, list[tf.Tensor]]:
+        """Return `expand`'s result and the named terms, given the same."""
         means, slopes, weights = [], [], []
-        for index, sets in enumerate(self.blocks(args).values()):
+        for index, sets in enumerate(blocks.values()):
             parts = list(map(as_vector, self._joined(sets)))
             mean, own = self._mean_square(index, parts)
             means.append(mean)
             slopes += [w * r for w, r in zip(own, parts, strict=True)]
             weights += own
-        return Expansion(tf.add_n(means), slopes, weights)
+        return Expansion(
+            tf.add_n(means), slopes, weights
+        ), [] if None in blocks else means
 
     def forward(self, args: Args) -> Nest:
         return self._loss(self.blocks(args))

@@ -1,30 +1,45 @@
 """Traces of losses, kept while the loss lives and checked before each reuse.
 
-The check is exact. The loss is traced again, which is cheap without its gradient, and
-the two graphs are compared: every op, every constant and every captured variable.
-Nothing is evaluated, so no change can drown in rounding, and no weight is touched.
+The check is exact: the loss must give the same `transcripts` or `fingerprints` again.
+A small and plain loss is traced for data of any length, so that one trace serves all.
 """
 
 import contextlib
+import functools
 import inspect
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras import _internals
-from tf_optim_extras._types import Args, Concrete, Nest, NodeDef
+from tf_optim_extras._types import Args, Concrete, Nest
 from tf_optim_extras.casts import LossyCastError
-from tf_optim_extras.problem import graphs, mistakes, programs
+from tf_optim_extras.operations import scalar
+from tf_optim_extras.problem import (
+    fingerprints,
+    graphs,
+    mistakes,
+    programs,
+    transcripts,
+)
 from tf_optim_extras.problem.arguments import Arguments, Form
+from tf_optim_extras.problem.bounds import Box, clipped
+from tf_optim_extras.problem.fingerprints import PYTHON_OPS, Fingerprint, forward_graph
 from tf_optim_extras.problem.objective import LossInfo, Objective
-from tf_optim_extras.problem.programs import Closure, Kernel
+from tf_optim_extras.problem.programs import AnyLength, Closure, Kernel
+from tf_optim_extras.problem.transcripts import Transcript
+from tf_optim_extras.tensors import epsilon, nudged
 
 T = TypeVar("T")
 
+#: The most unknowns of a small problem.
+MOST_SMALL = 64
+# The most numbers that its ops may compute. They take a millisecond or two.
+_MOST_WORK = 2**19
+# Computing this many takes as long as recording one op in a graph.
+_WORK_PER_RECORDED_OP = 10**5
 
 # Ops that raise the user's own errors, and that XLA silently drops.
 _ASSERTIONS = {"Assert", "CheckNumerics", "CheckNumericsV2"}
@@ -44,30 +59,17 @@ _UNSTEADY = (
 # How gradients of branches and loops keep their values when traced outside XLA.
 _TAPE_STORAGE = {"OptionalFromValue", "EmptyTensorList"}
 
-_PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 _ABOUT_DTYPES = re.compile(r"\b(u?int\d\d?|b?float\d*|double|half|bool)\b")
 _ABOUT_OBJECTS = re.compile(r"NumPy array|numpy type|datetime|timedelta|\bstr(ing)?\b")
 
 
-class Fingerprint(NamedTuple):
-    """All that determines a traced loss."""
+class Wishes(NamedTuple):
+    """What a call asks of its trace."""
 
-    digest: bytes
-    captures: list[tf.Tensor]  # The handles of variables, and eager tensors.
-    functions: list[object]  # Those that `tf.py_function` and its like call.
-    with_gradient: bool
-    #: Whether workers talk in it. Each trace numbers their messages anew.
-    collective: bool
-
-    def has_the_values_of(self, other: "Fingerprint") -> bool:
-        """Whether the two are equal, except perhaps in their Python functions."""
-        return self.digest == other.digest and all(
-            map(_same, self.captures, other.captures)
-        )
-
-    def matches(self, other: "Fingerprint") -> bool:
-        """Whether a trace of one may stand for the other."""
-        return self.has_the_values_of(other) and self.functions == other.functions
+    compile_replicas: bool
+    eager: bool
+    fixed_loss: bool
+    box: Box | None  # Outside it, the loss must not be evaluated.
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +84,13 @@ class Trace:
     why_not_xla: str | None = None
     why_not_graph: str | None = None
     fingerprint: Fingerprint | None = None  # None if the loss was promised fixed.
+    transcript: Transcript | None = None  # If that is the quicker check.
+    #: Whether the longest axis of each argument has been left open.
+    any_length: bool = False
+    is_plain: bool = False  # See `Fingerprint`.
+    is_quick_eagerly: bool = False  # Whether a call takes less than recording it.
+    work: int = 0  # The numbers that the ops of the loss compute, if it has a graph.
+    has_loops: bool = False
     #: Those in `args` that are part of the trace. The key lacks any in a list.
     integers: list[int] = field(default_factory=list)
     #: Whether code outside TensorFlow computes a part for which it gives no gradient.
@@ -93,50 +102,124 @@ class Trace:
     widest_activation: int = 0  # The most numbers that one is applied to.
     #: What later calls need not find again, such as the traces of derivatives.
     notes: dict[Hashable, Any] = field(default_factory=dict)
+    #: The same, for what holds at any length of the data.
+    general_notes: dict[Hashable, Any] = field(default_factory=dict)
 
-    def noted(self, key: Hashable, find: Callable[[], T]) -> T:
+    @property
+    def is_light(self) -> bool:
+        """Whether XLA has little to gain on the loss. Loops are its best case."""
+        return self.work <= _MOST_WORK and not self.has_loops
+
+    def noted(self, key: Hashable, find: Callable[[], T], general: bool = False) -> T:
         """Return `find()`, or what it gave for this key before."""
-        if key not in self.notes:
-            self.notes[key] = find()
-        return self.notes[key]
+        notes = self.general_notes if general else self.notes
+        if key not in notes:
+            notes[key] = find()
+        return notes[key]
+
+    def inputs(self, arguments: Arguments) -> list[Nest]:
+        """Return the fed tensors, for a program that is as general as this trace."""
+        if not self.any_length:
+            return tf.nest.flatten(arguments.tensors, expand_composites=True)
+        return list(map(AnyLength, arguments.tensors, arguments.specs(True)))
 
 
 def current(
-    objective: Objective,
-    given: Arguments,
-    compile_replicas: bool,
-    eager: bool,
-    fixed_loss: bool = False,
+    objective: Objective, given: Arguments, wishes: Wishes
 ) -> tuple[Trace, int]:
     """Return a trace of the objective as it is now, and the evaluations spent.
 
     `given` holds the objective's `args`. The weights are left as they were.
     """
-    if eager:
+    if wishes.eager:
         arguments = next(_accepted(objective, given))
         _refuse_squares(objective, arguments, None)
         return _untraced(objective, arguments), 2
-    key, owners = _key(objective, given, compile_replicas)
-    trace, spent = programs.CACHE.get(key), 0
+    identity, owners = _identity(objective, given, wishes.compile_replicas)
+    key, spent = (identity, given.signature()), 0
+    trace = programs.CACHE.get(key)
     if trace is not None and trace.concrete is None:
         seen, spent = _untraced(objective, next(_accepted(objective, given))), 2
         if (seen.info, seen.form) != (trace.info, trace.form):
             trace = replace(trace, info=seen.info, form=seen.form, notes={})
-    elif trace is None or not _is_current(trace, objective, given, fixed_loss):
-        trace, spent = _new_trace(objective, given, compile_replicas, fixed_loss)
-    return programs.CACHE.put(key, trace, owners), spent
+        return programs.CACHE.put(key, trace, owners), spent
+    known, general = trace, (identity, given.signature(any_length=True), "any length")
+    if (found := known or programs.CACHE.get(general)) is not None:
+        trace = _if_current(found, objective, given, wishes, is_new=known is None)
+    if trace is None:
+        trace, spent = _new_trace(objective, given, wishes)
+    if trace is not known:
+        if trace.any_length:
+            programs.CACHE.put(general, trace, owners)
+        programs.CACHE.put(key, trace, owners)
+    return trace, spent
 
 
-def _is_current(
-    trace: Trace, objective: Objective, given: Arguments, fixed_loss: bool
-) -> bool:
-    arguments = given.in_form(trace.form)
-    if fixed_loss or (old := trace.fingerprint) is None:
-        return fixed_loss and _integers(arguments) == trace.integers
+def _if_current(
+    trace: Trace, objective: Objective, given: Arguments, wishes: Wishes, is_new: bool
+) -> Trace | None:
+    """Return the trace if it stands for the loss. `is_new` is said of the length."""
+    arguments, old = given.in_form(trace.form), trace.fingerprint
+    if wishes.fixed_loss and _integers(arguments) != trace.integers:
+        return None
+    if wishes.fixed_loss and not is_new:
+        return trace
+    if old is None and not wishes.fixed_loss:
+        return None
     try:
-        return old.matches(_fingerprint(objective, arguments, old.with_gradient))
+        now = trace.transcript and transcripts.take(objective, arguments)
+        if not (now and trace.transcript and now.matches(trace.transcript)):
+            again = objective, arguments, trace.any_length
+            if old and not old.matches(fingerprints.take(*again, old.with_gradient)):
+                return None
+            if trace.any_length and not _agrees(trace, objective, arguments, wishes):
+                return None
+            trace = replace(trace, transcript=now) if now else trace
     except Exception:  # A real error comes again, eagerly.
-        return False
+        return None
+    return _at_length_of(now, trace) if is_new and now else trace
+
+
+def _at_length_of(transcript: Transcript, trace: Trace) -> Trace | None:
+    """Return a trace of any length with the sizes of one call, if it suits that."""
+    if _work(transcript.ops) > _MOST_WORK or mistakes.has_broadcast(transcript.ops):
+        return None
+    return replace(
+        trace,
+        transcript=transcript,
+        work=_work(transcript.ops),
+        widest_activation=_widest_activation(transcript.ops),
+        notes={},
+    )
+
+
+def _agrees(
+    trace: Trace, objective: Objective, arguments: Arguments, wishes: Wishes
+) -> bool:
+    """Whether a trace of any length gives the eager loss, at a point without zeros.
+
+    It does not if Python has taken the unknown length, None, for a number.
+    """
+    layout, spec = objective.layout, tf.TensorSpec([objective.layout.size], tf.float64)
+    assert trace.closure is not None
+    closure = trace.closure.fed(trace.inputs(arguments))
+    evaluate = programs.Program(in_float64, [closure, layout.dtype], [spec])
+    start = layout.read()
+    try:
+        value = float(evaluate(scalar(clipped(wishes.box, nudged(start))))[1])
+        wanted = float(objective.sketch(arguments.packed(), with_gradient=False)[0][0])
+    finally:
+        layout.write(start)
+    precision = max(layout.epsilon, epsilon(trace.info.dtype))
+    return abs(value - wanted) <= precision ** (2 / 3) * abs(wanted)
+
+
+def _work(ops: Sequence[graphs.Op]) -> int:
+    return sum(op.size for op in ops)
+
+
+def _widest_activation(ops: Sequence[graphs.Op]) -> int:
+    return max((op.size for op in ops if op.kind in _ACTIVATIONS), default=0)
 
 
 def _integers(arguments: Arguments) -> list[int]:
@@ -144,7 +227,7 @@ def _integers(arguments: Arguments) -> list[int]:
 
 
 def _new_trace(
-    objective: Objective, given: Arguments, compile_replicas: bool, fixed_loss: bool
+    objective: Objective, given: Arguments, wishes: Wishes
 ) -> tuple[Trace, int]:
     """Run the loss eagerly, so that its errors have their own tracebacks, and trace it.
 
@@ -154,10 +237,11 @@ def _new_trace(
     untraceable: list[tuple[Arguments, str]] = []
     spent = 0
     for arguments in _accepted(objective, given):
-        outcome = _record(objective, arguments, compile_replicas, fixed_loss)
+        outcome = _record(objective, arguments, wishes)
         spent += 1
         if isinstance(outcome, Trace):
-            _refuse_squares(objective, arguments, outcome.concrete)
+            if not outcome.any_length:  # Such a trace has no square.
+                _refuse_squares(objective, arguments, outcome.concrete)
             return outcome, spent
         untraceable.append((arguments, outcome))
     arguments, reason = untraceable[0]
@@ -252,58 +336,72 @@ def refuse_rounding(objective: Objective, arguments: Arguments, trace: Trace) ->
             raise error
 
 
-def forward_graph(
-    objective: Objective, arguments: Arguments
-) -> tuple[tf.Graph, list[tf.Tensor], list[tf.Tensor]]:
-    """Return a graph of `objective.results` to look at, its inputs and its outputs."""
-    inputs: list[tf.Tensor] = []
-
-    def call(fed: list[tf.Tensor]) -> list[tf.Tensor]:
-        inputs[:] = fed
-        return objective.results(arguments.packed(fed))
-
-    graph, outputs = _graph_of(call, arguments.tensors)
-    graphs.release(graph.as_graph_def())
-    return graph, inputs, outputs
-
-
-def _key(
+def _identity(
     objective: Objective, arguments: Arguments, compile_replicas: bool
-) -> tuple[tuple[object, ...], list[object]]:
-    """Return the objective's key in the cache, and the objects whose ids are in it."""
+) -> tuple[Hashable, list[object]]:
+    """Return what tells objectives apart, and the objects whose ids are in that."""
     owners: list[object] = []
     for item in (*objective.identity, *objective.layout.variables, *arguments.fixed):
         # A bound method is a new object at each access.
         owners += [item.__self__, item.__func__] if inspect.ismethod(item) else [item]
     plain = (type(None), int, str, bytes)
     ids = ((type(o), o) if isinstance(o, plain) else id(o) for o in owners)
-    return (*ids, compile_replicas, arguments.signature()), owners
+    return (*ids, compile_replicas), owners
 
 
-def _record(
-    objective: Objective, arguments: Arguments, compile_replicas: bool, fixed_loss: bool
-) -> Trace | str:
+def _record(objective: Objective, arguments: Arguments, wishes: Wishes) -> Trace | str:
     """Return the objective's trace, or the reason why it has none."""
+    is_direct = _is_direct(objective, arguments)
+    sizes = list(map(mistakes.size_of, arguments.tensors)) if is_direct else []
+    has_length = arguments.form.lists and 1 < max(sizes, default=0) <= _MOST_WORK
+    if has_length and objective.layout.size <= MOST_SMALL:
+        with contextlib.suppress(Exception):  # Then it needs to know the length.
+            trace = _traced_loss(objective, arguments, wishes, any_length=True)
+            if isinstance(trace, Trace):
+                fitted = _at_length_of(transcripts.take(objective, arguments), trace)
+                if fitted and _agrees(fitted, objective, arguments, wishes):
+                    return fitted
+    trace = _traced_loss(objective, arguments, wishes, any_length=False)
+    if isinstance(trace, Trace) and trace.is_plain and trace.is_quick_eagerly:
+        with contextlib.suppress(Exception):  # The fingerprint serves alone.
+            return replace(trace, transcript=transcripts.take(objective, arguments))
+    return trace
+
+
+def _is_direct(objective: Objective, arguments: Arguments) -> bool:
+    """Whether it is the user's function of dense tensors, on one device."""
+    is_dense = all(isinstance(tensor, tf.Tensor) for tensor in arguments.tensors)
+    return objective.is_direct and objective.strategy is None and is_dense
+
+
+def _traced_loss(
+    objective: Objective, arguments: Arguments, wishes: Wishes, any_length: bool
+) -> Trace | str:
     learned = []
 
     def evaluate(objective: Objective, point: tf.Tensor, args: Args) -> list[tf.Tensor]:
-        found, info = objective.evaluate(point, args, compile_replicas)
+        found, info = objective.evaluate(point, args, wishes.compile_replicas)
         learned.append(info)
         return list(found)
 
     point = tf.TensorSpec([objective.layout.size], objective.layout.dtype)
+    is_direct = _is_direct(objective, arguments)
+    take = functools.partial(fingerprints.take, objective, arguments, any_length)
     try:
-        before = None if fixed_loss else _fingerprint(objective, arguments)
-        concrete = traced(evaluate, objective, [point], arguments)
-        if before is not None and not before.collective:
-            after = _fingerprint(objective, arguments, before.with_gradient)
-            if not after.has_the_values_of(before):
+        before = take() if is_direct or not wishes.fixed_loss else None
+        is_plain = is_direct and before is not None and before.is_plain
+        if any_length and not is_plain:
+            return "It is not plain."
+        concrete = traced(evaluate, objective, [point], arguments, False, any_length)
+        before = None if wishes.fixed_loss else before
+        if before and not before.collective:
+            if not take(before.with_gradient).has_the_values_of(before):
                 return _UNSTEADY
     except Exception as error:
         # Only the text: a traceback would keep the user's objects alive.
         return str(error) or type(error).__name__
     info, by_dtype = learned[-1], graphs.op_types(concrete)
-    ops = set().union(*by_dtype.values())
+    ops, sized = set().union(*by_dtype.values()), graphs.ops_in(concrete)
     closure = for_xla = bind(concrete, objective)
     if ops & _TAPE_STORAGE and objective.strategy is None:
         # If this fails, so will compiling, which then says why.
@@ -319,10 +417,15 @@ def _record(
         "XLA would skip the assertions in it" if ops & _ASSERTIONS else None,
         fingerprint=before,
         integers=_integers(arguments),
-        may_be_cut=not ops.isdisjoint(_PYTHON_OPS) and not _has_own_gradient(concrete),
+        any_length=any_length,
+        is_plain=is_plain,
+        is_quick_eagerly=_work(sized) <= _WORK_PER_RECORDED_OP * len(sized),
+        work=_work(sized) // 3,  # A gradient adds about twice as much.
+        has_loops=any(op.endswith("While") for op in ops),
+        may_be_cut=not ops.isdisjoint(PYTHON_OPS) and not _has_own_gradient(concrete),
         has_indices=any(op.startswith(_INDEXING) for op in ops),
         has_products=any(op.startswith(_PRODUCTS) for op in ops),
-        widest_activation=graphs.largest_output(concrete, ops & _ACTIVATIONS),
+        widest_activation=_widest_activation(sized),
         has_float16=bool(by_dtype[tf.float16]),
         has_float32_products=any(
             op.startswith(_PRODUCTS) for op in by_dtype[tf.float32]
@@ -331,12 +434,8 @@ def _record(
 
 
 def _has_own_gradient(concrete: Concrete) -> bool:
-    return _uses_users_gradient(graphs.all_nodes(concrete.graph.as_graph_def()))
-
-
-def _uses_users_gradient(nodes: Iterable[NodeDef]) -> bool:
-    custom = filter(None, map(_internals.custom_gradient_of, nodes))
-    return not all(map(_internals.is_tensorflows_gradient, custom))
+    nodes = graphs.all_nodes(concrete.graph.as_graph_def())
+    return fingerprints.uses_users_gradient(nodes)
 
 
 def bind(concrete: Concrete, objective: Objective) -> Closure:
@@ -357,67 +456,16 @@ def traced(
     specs: Sequence[tf.TensorSpec],
     arguments: Arguments,
     xla: bool = False,
+    any_length: bool = False,
 ) -> Concrete:
     """Trace `function(objective, *tensors, args)`, with the fed `args` as a list."""
 
     def call(*inputs: Nest) -> Nest:
         return function(objective, *inputs[:-1], arguments.packed(inputs[-1]))
 
-    fed = list(map(tf.type_spec_from_value, arguments.tensors))
-    return programs.trace(call, *specs, fed, xla=xla)
+    return programs.trace(call, *specs, arguments.specs(any_length), xla=xla)
 
 
-def _fingerprint(
-    objective: Objective, arguments: Arguments, with_gradient: bool = False
-) -> Fingerprint:
-    """Return the fingerprint of the loss as it is now."""
-    names = []
-
-    def call(fed: list[tf.Tensor]) -> list[tf.Tensor]:
-        tensors, term_names = objective.sketch(arguments.packed(fed), with_gradient)
-        names.append(term_names)
-        return tensors
-
-    graph, outputs = _graph_of(call, arguments.tensors)
-    definition = graph.as_graph_def()
-    nodes = list(graphs.all_nodes(definition))
-    users_gradient = _uses_users_gradient(nodes)
-    graphs.release(definition)
-    if users_gradient and not with_gradient:
-        # Such a gradient is the user's code too, and the forward graph lacks it.
-        return _fingerprint(objective, arguments, with_gradient=True)
-    ends = [tensor.name for tensor in (*graph.internal_captures, *outputs)]
-    structure = graphs.graph_digest(
-        definition, ends, lambda node, key, _: key == "token" and node.op in _PYTHON_OPS
-    )
-    tokens = [node.attr["token"].s for node in nodes if node.op in _PYTHON_OPS]
-    return Fingerprint(
-        graphs.digest([structure, names[-1]]),
-        list(graph.external_captures),
-        [_internals.python_function_of(token.decode()) for token in tokens],
-        with_gradient,
-        any(node.op.startswith("Collective") for node in nodes),
-    )
-
-
-def _graph_of(
-    function: Callable[[list[tf.Tensor]], list[tf.Tensor]], fed: list[tf.Tensor]
-) -> tuple[tf.Graph, list[tf.Tensor]]:
-    if all(isinstance(tensor, tf.Tensor) for tensor in fed):
-        # This takes a half to two thirds of the time of a `tf.function`.
-        graph = _internals.function_graph()
-        # What needs AutoGraph is tried with it below, and other errors come again.
-        unless_autograph = contextlib.suppress(TypeError)
-        with unless_autograph, graph.as_default(), programs.own_scope():
-            inputs = [tf.compat.v1.placeholder(t.dtype, t.shape) for t in fed]
-            return graph, function(inputs)
-    concrete = programs.trace(function, list(map(tf.type_spec_from_value, fed)))
-    return concrete.graph, concrete.outputs
-
-
-def _same(old: tf.Tensor, new: tf.Tensor) -> bool:
-    if old is new:
-        return True
-    if old.dtype != new.dtype or old.dtype in (tf.resource, tf.variant):
-        return False
-    return np.array_equal(old.numpy(), new.numpy(), equal_nan=old.dtype.is_floating)
+def in_float64(closure: Closure, dtype: tf.DType, point: tf.Tensor) -> list[tf.Tensor]:
+    """Evaluate a trace's closure, from and to float64."""
+    return list(map(scalar, closure(tf.cast(point, dtype))))

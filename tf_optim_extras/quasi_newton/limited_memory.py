@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_optim_extras.operations import ops_of
 from tf_optim_extras.quasi_newton.curvature import Pair
-from tf_optim_extras.tensors import matmul, matvec, scalar, select, times, with_pair_if
+from tf_optim_extras.tensors import matmul, matvec, select, times, with_pair_if
 
 
 class History(NamedTuple):
@@ -52,19 +53,23 @@ class LimitedMemory:
         return select(pair.usable, extended, state)._replace(rows=rows)
 
     def product(self, state: History, vector: tf.Tensor) -> tf.Tensor:
+        xp = ops_of(vector)
         # Slots left over from before a reset may hold anything.
-        in_use = tf.linalg.diag_part(state.r_inverse) != 0
-        products = tf.where(in_use[:, None], _products(state.rows, vector), scalar(0.0))
+        in_use = xp.diag_part(state.r_inverse) != 0
+        products = xp.where(
+            in_use[:, None], _products(state.rows, vector), xp.scalar(0.0)
+        )
         return times(state.gamma, vector) - self._correction(state, products)
 
     def advance(
         self, state: History, pair: Pair, gradient: tf.Tensor
     ) -> tuple[History, tf.Tensor]:
+        xp = ops_of(gradient)
         rows = self._stored(state, pair)
-        filled = pair.index + tf.cast(pair.usable, tf.int64)
-        in_use = tf.range(self.slots, dtype=tf.int64) < filled
+        filled = pair.index + xp.cast(pair.usable, tf.int64)
+        in_use = xp.range(xp.count(self.slots)) < filled
         products = pair.unit * _products(rows, gradient)
-        products = tf.where(in_use[:, None], products, scalar(0.0))
+        products = xp.where(in_use[:, None], products, xp.scalar(0.0))
         extended = self._extend(state, pair, products - state.products)
         state = select(pair.usable, extended, state)
         state = state._replace(rows=rows, products=products)
@@ -81,39 +86,36 @@ class LimitedMemory:
 
     def _correction(self, state: History, products: tf.Tensor) -> tf.Tensor:
         """Return γYq − Sp, from [Sᵀg, Yᵀg]."""
-        sg, yg = tf.unstack(products, axis=1)
-        q = _matvec(state.r_inverse, sg)
-        inner = state.sy * q + state.gamma * (_matvec(state.yy, q) - yg)
-        p = _matvec(state.r_inverse, inner, transpose=True)
-        weights = tf.reshape(tf.stack([-p, state.gamma * q], axis=1), [1, -1])
-        return matmul(tf.cast(weights, self.dtype), state.rows)[0]
+        xp = ops_of(products)
+        sg, yg = xp.unstack(products, axis=1)
+        q = matvec(state.r_inverse, sg)
+        inner = state.sy * q + state.gamma * (matvec(state.yy, q) - yg)
+        p = matmul(inner[None], state.r_inverse)[0]
+        weights = xp.reshape(xp.stack([-p, state.gamma * q], axis=1), [1, -1])
+        return matmul(xp.cast(weights, self.dtype), state.rows)[0]
 
     def _extend(self, state: History, pair: Pair, with_y: tf.Tensor) -> History:
         """Put `pair` into the small matrices. `with_y` is [Sᵀy, Yᵀy]."""
-        zero = scalar(0.0)
-        slots = tf.range(self.slots, dtype=tf.int64)
+        xp = ops_of(with_y)
+        zero = xp.scalar(0.0)
+        slots = xp.range(xp.count(self.slots))
         new = slots == pair.index % self.slots
         kept = (slots < pair.index) & ~new
         block = kept[:, None] & kept[None, :]
-        s_y, y_y = tf.unstack(tf.where(kept[:, None], with_y, zero), axis=1)
+        s_y, y_y = xp.unstack(xp.where(kept[:, None], with_y, zero), axis=1)
 
-        r_inverse = tf.where(block, state.r_inverse, zero)
-        column = tf.where(new, scalar(1.0), -_matvec(r_inverse, s_y)) / pair.sy
-        y_y = tf.where(new, pair.yy, y_y)
-        yy = tf.where(block, state.yy, tf.where(new[:, None], y_y[None, :], zero))
+        r_inverse = xp.where(block, state.r_inverse, zero)
+        column = xp.where(new, xp.scalar(1.0), -matvec(r_inverse, s_y)) / pair.sy
+        y_y = xp.where(new, pair.yy, y_y)
+        yy = xp.where(block, state.yy, xp.where(new[:, None], y_y[None, :], zero))
         return state._replace(
-            r_inverse=tf.where(new[None, :], column[:, None], r_inverse),
-            yy=tf.where(new[None, :], y_y[:, None], yy),
-            sy=tf.where(new, pair.sy, state.sy),
+            r_inverse=xp.where(new[None, :], column[:, None], r_inverse),
+            yy=xp.where(new[None, :], y_y[:, None], yy),
+            sy=xp.where(new, pair.sy, state.sy),
             gamma=pair.sy / pair.yy,
         )
 
 
 def _products(rows: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(scalar(matvec(rows, vector)), [-1, 2])
-
-
-def _matvec(matrix: tf.Tensor, vector: tf.Tensor, transpose: bool = False) -> tf.Tensor:
-    if transpose:
-        return tf.matmul(vector[None, :], matrix)[0]
-    return tf.linalg.matvec(matrix, vector)
+    xp = ops_of(vector)
+    return xp.reshape(xp.scalar(matvec(rows, vector)), [-1, 2])

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_optim_extras.tensors import count, scalar, select
+from tf_optim_extras.operations import ops_of
+from tf_optim_extras.tensors import select
 
 C1 = 1e-4
 C2 = 0.9
@@ -65,12 +66,13 @@ def start(
     strict: tf.Tensor,
 ) -> Search:
     """Begin a search. One that does not point downhill fails at once."""
-    zero, infinity = scalar(0.0), scalar(math.inf)
-    downhill = (slope < 0) & tf.math.is_finite(slope) & (step > 0) & (step < infinity)
+    xp = ops_of(value)
+    zero, infinity = xp.scalar(0.0), xp.scalar(math.inf)
+    downhill = (slope < 0) & xp.is_finite(slope) & (step > 0) & (step < infinity)
     return Search(
-        stage=tf.where(downhill, count(WOLFE), count(ORIGIN)),
-        step=tf.where(downhill, step, zero),
-        trials=count(0),
+        stage=xp.where(downhill, xp.count(WOLFE), xp.count(ORIGIN)),
+        step=xp.where(downhill, step, zero),
+        trials=xp.count(0),
         value=value,
         slope=slope,
         low=Trial(zero, zero, slope),
@@ -84,22 +86,24 @@ def start(
 
 def at_origin(search: Search) -> Search:
     """Make the next evaluation, at the start, the last one."""
-    return search._replace(stage=count(ORIGIN), step=scalar(0.0))
+    xp = ops_of(search.step)
+    return search._replace(stage=xp.count(ORIGIN), step=xp.scalar(0.0))
 
 
 def advance(
     search: Search, value: tf.Tensor, slope: tf.Tensor, corner: Breakpoint | None = None
 ) -> tuple[Search, tf.Tensor]:
     """Take the value and slope at `search.step`. Return the search, and "done"."""
+    xp = ops_of(value)
     step, low, high = search.step, search.low, search.high
-    finite = tf.math.is_finite(value) & tf.math.is_finite(slope)
+    finite = xp.is_finite(value) & xp.is_finite(slope)
     change = value - search.value
     # Where rounding hides the change, the slopes still show it. With this
     # estimate the test below is Hager and Zhang's approximate Wolfe condition.
-    hidden = tf.abs(change) <= search.rounding
-    rise = tf.where(hidden, step * (search.slope + slope) / 2, change)
+    hidden = xp.abs(change) <= search.rounding
+    rise = xp.where(hidden, step * (search.slope + slope) / 2, change)
     trial = Trial(step, rise, slope)
-    least, flat = C1 * step * search.slope, tf.abs(slope) <= -C2 * search.slope
+    least, flat = C1 * step * search.slope, xp.abs(slope) <= -C2 * search.slope
     if corner is not None:
         # A path's lowest point may be a corner, where the slope jumps past zero.
         least, flat = C1 * corner.linear, flat | (corner.bent & (slope > 0))
@@ -116,28 +120,30 @@ def advance(
     passed_minimum = (slope > 0) == (high.step > low.step)
     high = select(too_long, trial, select(passed_minimum, low, high))
     low = select(too_long, low, trial)
-    narrow = tf.abs(high.step - low.step) <= 1e-10 * low.step
+    narrow = xp.abs(high.step - low.step) <= 1e-10 * low.step
     # If this step is too short to move a weight, twice as far moves only a last digit.
     narrow |= (change == 0) & (slope == search.slope) & (high.step <= 2 * step)
-    only_noise = tf.maximum(low.step, high.step) * -search.slope <= search.rounding
-    limit = tf.where(only_noise, count(_MAX_TRIALS_IN_NOISE), count(MAX_TRIALS))
+    only_noise = xp.maximum(low.step, high.step) * -search.slope <= search.rounding
+    limit = xp.where(only_noise, xp.count(_MAX_TRIALS_IN_NOISE), xp.count(MAX_TRIALS))
     go_on = trying & ~wolfe & ~narrow & (search.trials + 1 < limit)
     fall_back = trying & (low.rise < -search.rounding)
     following_step = _next_step(low, high, too_long)
     if corner is not None:  # Interpolation would only creep up to a corner.
         inside = (low.step < corner.first) & (corner.first < high.step) & too_long
         inside &= (search.trials > 0) | (following_step < corner.first)
-        following_step = tf.where(inside, corner.first, following_step)
+        following_step = xp.where(inside, corner.first, following_step)
     observed = _observe(search, change, slope)
     following = observed._replace(
-        gain=tf.where(wolfe, -rise, observed.gain),
-        stage=tf.where(
-            go_on, count(WOLFE), tf.where(fall_back, count(FALLBACK), count(ORIGIN))
+        gain=xp.where(wolfe, -rise, observed.gain),
+        stage=xp.where(
+            go_on,
+            xp.count(WOLFE),
+            xp.where(fall_back, xp.count(FALLBACK), xp.count(ORIGIN)),
         ),
-        step=tf.where(
+        step=xp.where(
             go_on,
             following_step,
-            tf.where(fall_back, low.step, scalar(0.0)),
+            xp.where(fall_back, low.step, xp.scalar(0.0)),
         ),
         trials=search.trials + 1,
         low=low,
@@ -148,35 +154,39 @@ def advance(
 
 def _next_step(low: Trial, high: Trial, too_long: tf.Tensor) -> tf.Tensor:
     """Extrapolate until there is a bracket, then interpolate inside it."""
+    xp = ops_of(too_long)
     width = high.step - low.step
     # The cubic through both ends is a·t + b·t² + c·t³, for t from 0 to 1.
     # Dividing by its slope at 0 makes a = −1, whatever the loss's scale.
     unit = -low.slope * width
     rise, end_slope = (high.rise - low.rise) / unit, high.slope * width / unit
     b, c = 3 * rise + 2 - end_slope, end_slope - 1 - 2 * rise
-    cubic = 1 / (b + tf.sqrt(b * b + 3 * c))
+    cubic = 1 / (b + xp.sqrt(b * b + 3 * c))
     # After an overshoot the far slope can mislead the cubic; a parabola ignores it.
     parabola = 0.5 / (rise + 1)
-    t = tf.where(too_long & (parabola < cubic), (cubic + parabola) / 2, cubic)
+    t = xp.where(too_long & (parabola < cubic), (cubic + parabola) / 2, cubic)
     # A non-finite end gives no shape. From the origin, retreat fast.
-    blind = tf.where(low.step > 0, scalar(0.5), scalar(0.1))
-    t = tf.where(tf.math.is_finite(t) & (t > 0), t, blind)
+    blind = xp.where(low.step > 0, xp.scalar(0.5), xp.scalar(0.1))
+    t = xp.where(xp.is_finite(t) & (t > 0), t, blind)
     # These limits shrink the bracket by a tenth or more every second trial.
-    t = tf.minimum(tf.maximum(t, tf.where(too_long, scalar(0.0), scalar(0.1))), 0.66)
-    return tf.where(tf.math.is_finite(width), low.step + t * width, 5 * low.step)
+    t = xp.minimum(
+        xp.maximum(t, xp.where(too_long, xp.scalar(0.0), xp.scalar(0.1))), 0.66
+    )
+    return xp.where(xp.is_finite(width), low.step + t * width, 5 * low.step)
 
 
 def _observe(search: Search, change: tf.Tensor, slope: tf.Tensor) -> Search:
     """Update `gain` and `jitter` with a trial."""
+    xp = ops_of(slope)
     # A change in the leading half of the digits is surely not rounding.
-    clear = tf.sqrt(search.rounding) * tf.sqrt(tf.abs(search.value))
+    clear = xp.sqrt(search.rounding) * xp.sqrt(xp.abs(search.value))
     # After the first, only such trials count for the gain. At a kink, unlike at
     # a smooth minimum, the gain then stays far above rounding too.
-    beyond = (slope > 0) & ((change > clear) | tf.math.is_inf(search.gain))
+    beyond = (slope > 0) & ((change > clear) | (search.gain == math.inf))
     gain = search.slope / (slope - search.slope) * search.slope * search.step / 2
-    excess = tf.abs(change) - search.step * tf.maximum(-search.slope, tf.abs(slope))
+    excess = xp.abs(change) - search.step * xp.maximum(-search.slope, xp.abs(slope))
     small = excess <= clear
     return search._replace(
-        gain=tf.where(beyond & (gain < search.gain), gain, search.gain),
-        jitter=tf.where(small & (excess > search.jitter), excess, search.jitter),
+        gain=xp.where(beyond & (gain < search.gain), gain, search.gain),
+        jitter=xp.where(small & (excess > search.jitter), excess, search.jitter),
     )

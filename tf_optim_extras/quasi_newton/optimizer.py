@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_optim_extras import _checks, _internals, devices
 from tf_optim_extras._types import Config, Gradient, Nest, TensorLike, Variable
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem.bounds import box_of, clipped
 from tf_optim_extras.problem.problem import Loss
 from tf_optim_extras.problem.replay import NoReplayError, replayed
@@ -28,7 +29,7 @@ from tf_optim_extras.solver.loss_inbox import DeferredError, LossInbox
 from tf_optim_extras.solver.optimizer import Built, SolverOptimizer
 from tf_optim_extras.solver.protocol import Run, Task
 from tf_optim_extras.solver.statuses import Ending, Status
-from tf_optim_extras.tensors import Evaluation, count, epsilon, number, scalar
+from tf_optim_extras.tensors import Evaluation, epsilon, number
 from tf_optim_extras.variables import Layout, backing
 
 _REFUSED_OPTIONS = (

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem.bounds import clipped
 from tf_optim_extras.problem.problem import Loss
 from tf_optim_extras.quasi_newton import stepwise
 from tf_optim_extras.quasi_newton.solver import QuasiNewtonSolver
 from tf_optim_extras.quasi_newton.state import START, EngineState
 from tf_optim_extras.solver.statuses import Status
-from tf_optim_extras.tensors import Evaluation, count, packed_loop, scalar, select
+from tf_optim_extras.tensors import Evaluation, packed_loop, select
 
 
 class Origin(NamedTuple):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_optim_extras.operations import TensorOps, count, ops_of
 from tf_optim_extras.problem.bounds import Box
 from tf_optim_extras.problem.problem import Loss
 from tf_optim_extras.quasi_newton import engine, line_search
@@ -20,7 +21,7 @@ from tf_optim_extras.solver import rescaling
 from tf_optim_extras.solver.protocol import Evidence, Solver
 from tf_optim_extras.solver.rescaling import Scaling
 from tf_optim_extras.solver.statuses import Status
-from tf_optim_extras.tensors import Evaluation, count, number, scalar, select, update_if
+from tf_optim_extras.tensors import Evaluation, number, select, update_if
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,14 @@ class QuasiNewtonSolver(Solver[Loss, EngineState]):
     hessian: Curvature
     tolerance: float
     loss_tolerance: float
-    ends_on_its_point = True
+    ends_on_its_point = takes_arrays = True
 
-    def settings(self, precision: float, box: Box | None) -> Settings:
+    def settings(
+        self, precision: float, box: Box | None, xp: type[TensorOps] = TensorOps
+    ) -> Settings:
         """Return the engine's settings, for a loss of this machine epsilon."""
-        tolerances = scalar(self.tolerance), scalar(self.loss_tolerance)
-        return Settings(*tolerances, scalar(precision), box)
+        tolerances = xp.scalar(self.tolerance), xp.scalar(self.loss_tolerance)
+        return Settings(*tolerances, xp.scalar(precision), box)
 
     def init(self, point: tf.Tensor) -> EngineState:
         zeros = tf.nest.map_structure(
@@ -45,18 +48,20 @@ class QuasiNewtonSolver(Solver[Loss, EngineState]):
         return zeros._replace(point=point, status=status, scaling=scaling)
 
     def step(self, loss: Loss, state: EngineState) -> tuple[EngineState, tf.Tensor]:
-        settings = self.settings(loss.epsilon, loss.box)
+        xp = ops_of(state.point)
+        settings = self.settings(loss.epsilon, loss.box, xp)
         fresh, terms = (
             state.status == Status.UNEVALUATED,
-            tf.zeros([loss.terms], tf.float64),
+            xp.scalar(np.zeros(loss.terms)),
         )
         return engine.iterate(
             self.hessian, settings, loss.evaluate, state, fresh, terms
         )
 
     def status(self, state: EngineState) -> tf.Tensor:
+        xp = ops_of(state.point)
         unscaled = (state.status == Status.RUNNING) & wants_probe(state)
-        return tf.where(unscaled, count(Status.UNSCALED), state.status)
+        return xp.where(unscaled, xp.count(Status.UNSCALED), state.status)
 
     def rescale(self, loss: Loss, state: EngineState) -> EngineState:
         def probe(
@@ -66,7 +71,7 @@ class QuasiNewtonSolver(Solver[Loss, EngineState]):
             found = loss.evaluate(engine.trial_point(now, loss.box))
             return evaluations + 1, _taken(loss.box, now, found)
 
-        evaluations, parts = tf.while_loop(
+        evaluations, parts = ops_of(state.point).while_loop(
             lambda _, parts: self.status(_whole(state, parts)) == Status.UNSCALED,
             probe,
             (state.evaluations, _parts(state)),
@@ -75,8 +80,9 @@ class QuasiNewtonSolver(Solver[Loss, EngineState]):
         return _whole(state, parts)._replace(evaluations=evaluations)
 
     def vanishing(self, state: EngineState) -> tf.Tensor:
-        level = scalar(state.epsilon) ** 2 * state.record[0]
-        return tf.where(self.tolerance > 0, scalar(0.0), level)
+        xp = ops_of(state.point)
+        level = xp.scalar(state.epsilon) ** 2 * state.record[0]
+        return xp.where(xp.scalar(self.tolerance) > 0, xp.scalar(0.0), level)
 
     def evidence(self, state: EngineState) -> Evidence:
         descent, search = state.descent, state.descent.search
@@ -116,7 +122,7 @@ def _taken(box: Box | None, state: EngineState, found: Evaluation) -> _Probing:
     scaling, offset, measured = rescaling.advance(
         state.scaling, center, found, box, state.epsilon
     )
-    search = state.descent.search._replace(step=scalar(1.0))
+    search = state.descent.search._replace(step=ops_of(state.point).scalar(1.0))
     search = select(measured, line_search.at_origin(search), search)
     return _Probing(scaling, offset, search.stage, search.step)
 

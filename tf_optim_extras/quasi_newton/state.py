@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem.bounds import Box
 from tf_optim_extras.quasi_newton import line_search
 from tf_optim_extras.quasi_newton.curvature import Curvature, CurvatureState
@@ -12,7 +13,7 @@ from tf_optim_extras.quasi_newton.line_search import Search
 from tf_optim_extras.solver import rescaling
 from tf_optim_extras.solver.protocol import StateVariables
 from tf_optim_extras.solver.rescaling import Scaling
-from tf_optim_extras.tensors import scalar, select
+from tf_optim_extras.tensors import select
 
 #: How many of the latest losses the state holds.
 RECORD_LENGTH = 4096

@@ -3,6 +3,7 @@
 import keras
 import tensorflow as tf
 
+from tf_optim_extras.operations import count
 from tf_optim_extras.problem.bounds import Box
 from tf_optim_extras.quasi_newton.searches import Origin
 from tf_optim_extras.quasi_newton.state import FIRST_TRIAL, START, EngineState
@@ -11,7 +12,6 @@ from tf_optim_extras.result import Result, StatusName
 from tf_optim_extras.solver.loss_inbox import DeferredError
 from tf_optim_extras.solver.optimizer import Built
 from tf_optim_extras.solver.statuses import Status
-from tf_optim_extras.tensors import count
 
 
 class SteppedRun:

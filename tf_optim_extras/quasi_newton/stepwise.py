@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem.bounds import Box, clipped, projected
 from tf_optim_extras.quasi_newton import engine, line_search
 from tf_optim_extras.quasi_newton.curvature import Curvature
@@ -22,7 +23,7 @@ from tf_optim_extras.quasi_newton.state import (
     Settings,
 )
 from tf_optim_extras.solver.statuses import Status
-from tf_optim_extras.tensors import Evaluation, count, largest, scalar, select, times
+from tf_optim_extras.tensors import Evaluation, largest, select, times
 
 
 class Step(NamedTuple):

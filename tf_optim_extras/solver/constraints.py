@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras._types import Variable
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem.bounds import Box, clipped, has_other_constraint
 from tf_optim_extras.solver import newton
 from tf_optim_extras.solver.newton import Landing, Surface
-from tf_optim_extras.tensors import Evaluation, scalar
+from tf_optim_extras.tensors import Evaluation
 from tf_optim_extras.variables import Layout
 
 # How often a search may start when constraints are active.

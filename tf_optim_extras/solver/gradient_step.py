@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_optim_extras import _checks
 from tf_optim_extras._types import Nest, Optimizer
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem.bounds import Box, clipped, projected
 from tf_optim_extras.problem.objective import LossInfo
 from tf_optim_extras.problem.problem import Loss, Problem
@@ -14,15 +15,7 @@ from tf_optim_extras.problem.programs import Closure
 from tf_optim_extras.solver.protocol import Run, Solver, StateVariables, Task
 from tf_optim_extras.solver.statuses import Status, last_that_holds
 from tf_optim_extras.solver.updates import Updates
-from tf_optim_extras.tensors import (
-    Evaluation,
-    count,
-    largest,
-    scalar,
-    select,
-    update_if,
-    without,
-)
+from tf_optim_extras.tensors import Evaluation, largest, select, update_if, without
 from tf_optim_extras.variables import Layout
 from tf_optim_extras.wrappers import chain, members
 

@@ -18,9 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_optim_extras.problem.bounds import Box, free_gradient, is_held
-from tf_optim_extras.problem.programs import Program
 from tf_optim_extras.solver import rescaling
-from tf_optim_extras.tensors import Evaluation, rounding_error, scalar
+from tf_optim_extras.tensors import Evaluation, rounding_error
 
 #: The most unknowns whose Hessian is measured whole.
 DIMENSIONS = 50
@@ -151,14 +150,15 @@ class _Newton:
 
     def _measure(self, at: Evaluation) -> tuple[np.ndarray, float]:
         """Return S, and the most that a single unknown promises."""
-        center = found = Evaluation(*map(scalar, at))
-        box, scaling = Box(*map(scalar, self._box)), rescaling.unscaled(center.point)
+        center = found = Evaluation(*map(np.float64, at))
+        scaling, precision = rescaling.unscaled(center.point), np.float64(self._epsilon)
         while True:
-            args = scaling, center, found, box, self._epsilon
-            scaling, offset, done = Program(rescaling.advance, args)()
+            scaling, offset, done = rescaling.advance(
+                scaling, center, found, self._box, precision
+            )
             if done:
-                return scaling.scale.numpy(), float(scaling.predicted)
-            found = Evaluation(*map(scalar, self._at(at.point + offset.numpy())))
+                return scaling.scale, float(scaling.predicted)
+            found = Evaluation(*map(np.float64, self._at(at.point + offset)))
 
     def _hessian(self, at: Evaluation, scale: np.ndarray) -> ScaledHessian:
         scale = np.where(is_held(self._box, at), 0.0, scale)

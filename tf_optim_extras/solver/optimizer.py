@@ -7,11 +7,11 @@ from typing import NamedTuple, Self, cast
 import tensorflow as tf
 
 from tf_optim_extras._types import Config, Entries, Nest, Variable
+from tf_optim_extras.operations import count
 from tf_optim_extras.problem.bounds import require_only_bounds
 from tf_optim_extras.saving import formats
 from tf_optim_extras.saving.resumable import ResumableOptimizer
 from tf_optim_extras.solver.protocol import Run, Solver, StateVariables, Task
-from tf_optim_extras.tensors import count
 from tf_optim_extras.variables import Layout, backing
 
 

@@ -19,13 +19,13 @@ import tensorflow as tf
 from tf_optim_extras import _checks, devices
 from tf_optim_extras._types import Switch, Variable, VariableBounds
 from tf_optim_extras.data import Data
+from tf_optim_extras.operations import count
 from tf_optim_extras.problem.batches import SplitLoss
 from tf_optim_extras.problem.bounds import box_of, moved_into
 from tf_optim_extras.problem.objective import Objective
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.result import Result
 from tf_optim_extras.solver.statuses import Status
-from tf_optim_extras.tensors import count
 from tf_optim_extras.variables import Layout
 
 
@@ -98,6 +98,8 @@ class Solver(abc.ABC, Generic[P, S]):
 
     #: Whether `step` is made of TensorFlow ops, so that a loop of them can be compiled.
     compiles: ClassVar[bool] = True
+    #: Whether a state of NumPy arrays serves too, for a run that would not repay that.
+    takes_arrays: ClassVar[bool] = False
     #: Whether the last evaluation of every step is at the accepted point.
     ends_on_its_point: ClassVar[bool] = False
 

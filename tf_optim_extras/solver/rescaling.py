@@ -18,17 +18,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_optim_extras.operations import DType, ops_of
 from tf_optim_extras.problem.bounds import Box, clipped, projected
-from tf_optim_extras.tensors import (
-    Evaluation,
-    count,
-    dot,
-    largest,
-    scalar,
-    select,
-    times,
-    without,
-)
+from tf_optim_extras.tensors import Evaluation, dot, largest, select, times, without
 
 _PROBES = 4  # In one round.
 _MAX_ROUNDS = 10
@@ -47,14 +39,16 @@ class Scaling(NamedTuple):
 
 def unscaled(point: tf.Tensor) -> Scaling:
     """Return the scaling of a run that has measured none."""
-    ones, zeros = tf.ones_like(point), tf.zeros_like(point)
-    return Scaling(ones, zeros, count(0), scalar(math.inf), scalar(0.0))
+    xp = ops_of(point)
+    ones, zeros = xp.ones_like(point), xp.zeros_like(point)
+    return Scaling(ones, zeros, xp.count(0), xp.scalar(math.inf), xp.scalar(0.0))
 
 
 def is_due(scaling: Scaling, value: tf.Tensor, epsilon: tf.Tensor) -> tf.Tensor:
     """Whether the last measurement is outdated, or led to a decrease worth another."""
-    size = tf.abs(value)
-    least = tf.maximum(16 * epsilon * size, 1e-3 * tf.minimum(scaling.predicted, size))
+    xp = ops_of(value)
+    size = xp.abs(value)
+    least = xp.maximum(16 * epsilon * size, 1e-3 * xp.minimum(scaling.predicted, size))
     return scaling.value - value > least
 
 
@@ -69,73 +63,86 @@ def advance(
 
     Returns the scaling, the next probe's offset, and whether none is needed.
     """
+    xp = ops_of(center.point)
     point, scale, taken = center.point, scaling.scale, scaling.probes
     dtype = point.dtype
 
     def constant(value: float) -> tf.Tensor:
-        return tf.constant(value, dtype)
+        return xp.constant(value, dtype)
 
-    level = tf.maximum(_LEVEL * tf.abs(center.value), 1e3 / float(dtype.max))
+    level = xp.maximum(_LEVEL * xp.abs(center.value), 1e3 / _most(dtype))
     change = times(1 / level, scale * (found.gradient - center.gradient))
     gradient = projected(box, point, center.gradient)
     if box is not None:  # A bound may be where the gradient is infinite.
-        change = without(~tf.math.is_finite(center.gradient), change)
-    known = tf.math.is_finite(found.value) & ~tf.math.is_nan(change)
-    squares = scaling.squares + tf.where(known, change * change, constant(math.nan))
+        change = without(~xp.is_finite(center.gradient), change)
+    known = xp.is_finite(found.value) & ~xp.is_nan(change)
+    squares = scaling.squares + xp.where(known, change * change, constant(math.nan))
 
     # A row of zeros must not let the slope alone change the loss without limit.
-    slope = tf.abs(times(1 / level, scale * gradient))
-    row = tf.sqrt(squares / _PROBES)
-    factor = tf.math.rsqrt(tf.maximum(row, _LEVEL * slope))
-    factor = tf.clip_by_value(factor, 1 / _MAX_FACTOR, _MAX_FACTOR)
-    factor = tf.where((row == 0) & (slope == 0), constant(1.0), factor)
-    factor = tf.where(tf.math.is_nan(row), constant(0.1), factor)
+    slope = xp.abs(times(1 / level, scale * gradient))
+    row = xp.sqrt(squares / _PROBES)
+    factor = 1 / xp.sqrt(xp.maximum(row, _LEVEL * slope))
+    factor = _within(factor, _MAX_FACTOR)
+    factor = xp.where((row == 0) & (slope == 0), constant(1.0), factor)
+    factor = xp.where(xp.is_nan(row), constant(0.1), factor)
     first = taken == 0
-    start = tf.where(point == 0, constant(1e-3), 1e-3 * tf.abs(point))
-    new = _limited(tf.where(first, start, scale * factor), point, box, epsilon)
+    start = xp.where(point == 0, constant(1e-3), 1e-3 * xp.abs(point))
+    new = _limited(xp.where(first, start, scale * factor), point, box, epsilon)
 
     full = taken % _PROBES == 0
-    settled = largest(tf.math.log(new / scale)) <= math.log(_SETTLED)
+    settled = largest(xp.log(new / scale)) <= math.log(_SETTLED)
     measured = full & ~first & (settled | (taken >= _PROBES * _MAX_ROUNDS))
     depths = without(slope == 0, slope * (slope / row) / 2)
     following = Scaling(
-        scale=tf.where(full, new, scale),
+        scale=xp.where(full, new, scale),
         squares=without(full, squares),
         probes=taken + 1,
-        value=tf.where(measured, center.value, scalar(math.inf)),
+        value=xp.where(measured, center.value, xp.scalar(math.inf)),
         predicted=level * largest(depths),
     )
-    promise = tf.abs(gradient) * tf.maximum(tf.abs(point), following.scale)
-    alone = without(promise < tf.reduce_max(promise), -tf.sign(gradient))
-    offset = following.scale * tf.where(measured, alone, _signs(point, taken))
+    promise = xp.abs(gradient) * xp.maximum(xp.abs(point), following.scale)
+    alone = without(promise < xp.reduce_max(promise), -xp.sign(gradient))
+    offset = following.scale * xp.where(measured, alone, _signs(point, taken))
     if box is not None:
-        offset = tf.where(
+        offset = xp.where(
             clipped(box, point + offset) == point + offset, offset, -offset
         )
-    done = ~first & tf.math.is_finite(scaling.value)
-    depth = tf.minimum(_depth(center, found), largest(promise))
-    last = scaling._replace(predicted=tf.maximum(scaling.predicted, depth))
+    done = ~first & xp.is_finite(scaling.value)
+    depth = xp.minimum(_depth(center, found), largest(promise))
+    last = scaling._replace(predicted=xp.maximum(scaling.predicted, depth))
     return select(done, last, following), offset, done
 
 
 def _depth(center: Evaluation, found: Evaluation) -> tf.Tensor:
     """Return how far the parabola through the slopes at two points falls."""
+    xp = ops_of(center.point)
     step = found.point - center.point
     before, after = (dot(without(step == 0, x.gradient), step) for x in (center, found))
     convex = after > before
-    return tf.where(convex, before / (after - before) * before / 2, scalar(math.inf))
+    return xp.where(convex, before / (after - before) * before / 2, xp.scalar(math.inf))
 
 
 def _limited(
     scale: tf.Tensor, point: tf.Tensor, box: Box | None, epsilon: tf.Tensor
 ) -> tf.Tensor:
     """Keep a move well above the rounding of the weight, and inside its bounds."""
+    xp = ops_of(point)
     if box is not None:
         width = box.high - box.low
-        scale = tf.where(width > 0, tf.minimum(scale, width / 2), scale)
-    scale = tf.maximum(scale, times(4 * epsilon ** (2 / 3), tf.abs(point)))
-    limit = float(point.dtype.max) ** 0.75
-    return tf.clip_by_value(scale, 1 / limit, limit)
+        scale = xp.where(width > 0, xp.minimum(scale, width / 2), scale)
+    scale = xp.maximum(scale, times(4 * epsilon ** (2 / 3), xp.abs(point)))
+    limit = _most(point.dtype) ** 0.75
+    return _within(scale, limit)
+
+
+def _within(values: tf.Tensor, limit: float) -> tf.Tensor:
+    """Clip to the range from 1/limit to limit."""
+    xp = ops_of(values)
+    return xp.maximum(xp.minimum(values, limit), 1 / limit)
+
+
+def _most(dtype: DType) -> float:
+    return float(tf.as_dtype(dtype).max)
 
 
 def _signs(like: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
@@ -143,6 +150,7 @@ def _signs(like: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
 
     Their sizes vary, or the probes of two nearly equal columns could cancel.
     """
-    index, k = scalar(tf.range(like.shape[0], dtype=tf.int64)), scalar(seed) + 1
-    wave = tf.sin(1e4 * tf.sin(index * (k + math.pi) + math.e * k))
-    return tf.cast(tf.sign(wave) * (1 - tf.abs(wave) / 4), like.dtype)
+    xp = ops_of(like)
+    index, k = xp.scalar(xp.range(xp.count(like.shape[0]))), xp.scalar(seed) + 1
+    wave = xp.sin(1e4 * xp.sin(index * (k + math.pi) + math.e * k))
+    return xp.cast(xp.sign(wave) * (1 - xp.abs(wave) / 4), like.dtype)

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import devices
+from tf_optim_extras.operations import ops_of
 from tf_optim_extras.problem.differences import MOST_UNKNOWNS
 from tf_optim_extras.result import StatusName
-from tf_optim_extras.tensors import count
 from tf_optim_extras.variables import Layout
 
 
@@ -248,9 +248,10 @@ def no_gradient(layout: Layout, unknowns: np.ndarray, row: int | None = None) ->
 
 def last_that_holds(*cases: tuple[tf.Tensor, Status]) -> tf.Tensor:
     """Return the status of the last case whose condition holds, or `RUNNING`."""
-    status = count(Status.RUNNING)
+    xp = ops_of(cases[0][0])
+    status = xp.count(Status.RUNNING)
     for holds, code in cases:
-        status = tf.where(holds, count(code), status)
+        status = xp.where(holds, xp.count(code), status)
     return status
 
 

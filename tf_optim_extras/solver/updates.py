@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from tf_optim_extras._internals import trained_variables
 from tf_optim_extras._types import Variable
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem.objective import LossInfo
 from tf_optim_extras.saving.resumable import ResumableOptimizer
 from tf_optim_extras.solver.optimizer import SolverOptimizer
-from tf_optim_extras.tensors import scalar
 from tf_optim_extras.variables import Layout, backing, strategy_of
 from tf_optim_extras.wrappers import chain, members
 

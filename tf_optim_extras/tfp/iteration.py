@@ -6,18 +6,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.solver.protocol import PATIENCE, ROUNDING
 from tf_optim_extras.solver.rescaling import Scaling
 from tf_optim_extras.solver.statuses import Status, by_gradient, last_that_holds
-from tf_optim_extras.tensors import (
-    Evaluation,
-    count,
-    dot,
-    largest,
-    scalar,
-    select,
-    times,
-)
+from tf_optim_extras.tensors import Evaluation, dot, largest, select, times
 from tf_optim_extras.tfp.methods import Algorithm, Iterate
 
 #: Searches with fresh curvature that may follow a fruitless one.

@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from tf_optim_extras._types import Nest
-from tf_optim_extras.tensors import count, dot, matvec, scalar, times
+from tf_optim_extras.operations import count, scalar
+from tf_optim_extras.tensors import dot, matvec, times
 
 Function = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 

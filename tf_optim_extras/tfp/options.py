@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks
-from tf_optim_extras.tensors import count, scalar
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.tfp.iteration import TFPSettings, TFPState
 from tf_optim_extras.tfp.steps import TFPSteps
 

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras._types import Nest, TensorLike
+from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem import programs
 from tf_optim_extras.problem.problem import Loss
 from tf_optim_extras.solver import rescaling
@@ -27,11 +28,9 @@ from tf_optim_extras.solver.statuses import (
 )
 from tf_optim_extras.tensors import (
     Evaluation,
-    count,
     largest,
     number,
     packed_loop,
-    scalar,
     select,
     update_if,
 )

@@ -7,12 +7,13 @@ from typing import NamedTuple, TypeVar
 import tensorflow as tf
 
 from tf_optim_extras import devices
+from tf_optim_extras.operations import count
 from tf_optim_extras.problem import programs
 from tf_optim_extras.problem.objective import LossInfo, Objective
 from tf_optim_extras.result import Result
 from tf_optim_extras.solver import minimum
 from tf_optim_extras.solver.statuses import Status
-from tf_optim_extras.tensors import Evaluation, count, epsilon, number
+from tf_optim_extras.tensors import Evaluation, epsilon, number
 from tf_optim_extras.tfp import options as tfp_options
 from tf_optim_extras.tfp.iteration import TFPState
 from tf_optim_extras.tfp.methods import Algorithm
