@@ -44,7 +44,15 @@ def _arguments() -> argparse.Namespace:
         metavar="PATH",
         help="the Python that has torch, jax and optax; the default is this one",
     )
+    parser.add_argument(
+        "--against",
+        type=os.path.abspath,
+        metavar="FOLDER",
+        help="a checkout of another version, which some sections then race too",
+    )
     arguments = parser.parse_args()
+    if arguments.against and not os.path.isdir(f"{arguments.against}/tf_optim_extras"):
+        parser.error(f"--against: {arguments.against!r} has no tf_optim_extras folder")
     if unknown := [name for name in arguments.sections if name not in SECTIONS]:
         parser.error(f"unknown section {unknown[0]!r}: choose from {list(SECTIONS)}")
     if not (python := shutil.which(arguments.peers_python)):
@@ -68,7 +76,12 @@ def main() -> int:
     failed = []
     for name in arguments.sections:
         arena, found = (
-            Arena(arguments.peers_python, arguments.quick, arguments.gpu),
+            Arena(
+                arguments.peers_python,
+                arguments.quick,
+                arguments.gpu,
+                arguments.against,
+            ),
             report.Report(name),
         )
         began = time.perf_counter()

@@ -70,6 +70,7 @@ def first_call(arena: Arena, report: Report) -> None:
         _first_calls(arena, {"filling the cache": cached}, 1)
         entries["LBFGS, tuned, from XLA's cache on disk"] = cached
         peer = {"optax": Entry("with_optax.LBFGS", 100, _FIT)}
+        peer |= arena.other_version(entries["LBFGS"])
         seconds = _first_calls(arena, entries | peer, 3)
     rows = list(map(list, seconds.items()))
     report.table("First call on fit, 100 iterations", ["contestant", "seconds"], rows)

@@ -1,6 +1,5 @@
 """The measurements of `LevenbergMarquardt`."""
 
-import math
 import statistics
 
 from benchmarks.race import Arena, BenchmarkError, Entry, check_same_start
@@ -64,19 +63,6 @@ def lm_fit(arena: Arena, report: Report) -> None:
     report.figure(f"{measure} `SSBroyden`'s", seconds["SSBroyden"] / ours)
 
 
-def lm_curve(arena: Arena, report: Report) -> None:
-    """A warm fit of 4 unknowns to 1,000 points, beside `curve_fit`."""
-    entries = {
-        name: Entry("levenberg_marquardt.CurveFit", 100, {"ours": name != "curve_fit"})
-        for name in ("least_squares", "curve_fit")
-    }
-    times = report.timings("A whole fit per iteration", arena.race(entries, 11))
-    ours, theirs = times.values()
-    if not math.isclose(ours.runs[0]["loss"], theirs.runs[0]["loss"], rel_tol=1e-8):
-        raise BenchmarkError("The two fits end at different losses.")
-    report.figure("A warm curve fit, time over `curve_fit`'s", ours.over(theirs))
-
-
 def _burgers(arena: Arena, method: str, seed: int, goal: float, limit: float):
     """Return (seconds, error) after each round of a new process's first run."""
     options = {"method": method, "seed": seed}
@@ -118,5 +104,5 @@ def lm_long(arena: Arena, report: Report) -> None:
 
 SECTIONS = {
     section.__name__.replace("_", "-"): section
-    for section in (lm_fit, lm_curve, lm_burgers, lm_long)
+    for section in (lm_fit, lm_burgers, lm_long)
 }

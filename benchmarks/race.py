@@ -109,6 +109,8 @@ class Arena:
     peers_python: str = sys.executable
     quick: bool = False
     gpu: bool = False
+    #: A checkout of another version of the package, to race as a peer.
+    against: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
 
     def _python(self, entry: Entry) -> str:
@@ -126,6 +128,13 @@ class Arena:
                     self.versions[package] = "not installed, so left out"
                     del found[name]
         return found
+
+    def other_version(self, entry: Entry) -> dict[str, Entry]:
+        """Return one of our entries as the version in `against` runs it, if any."""
+        if self.against is None:
+            return {}
+        environment = (*entry.environment, ("BENCHMARK_CHECKOUT", self.against))
+        return {"the other version": entry._replace(environment=environment)}
 
     def budget(self, iterations: int) -> int:
         return max(iterations // 20, 2) if self.quick else iterations

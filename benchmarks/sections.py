@@ -5,7 +5,7 @@ import statistics
 
 import numpy as np
 
-from benchmarks import fixed_costs, least_squares, workloads
+from benchmarks import fixed_costs, least_squares, small_problems, workloads
 from benchmarks.race import Arena, BenchmarkError, Entry, check_same_start
 from benchmarks.report import Report
 
@@ -28,7 +28,7 @@ def _lbfgs(arena: Arena, report: Report, workload: str, iterations: int, repeats
         "LBFGS, tuned": Entry("ours.Minimize", iterations, options | {"tuned": True}),
     }
     peers = {name: Entry(path, iterations, options) for name, path in _PEERS.items()}
-    peers = arena.installed(peers)
+    peers = arena.installed(peers) | arena.other_version(ours["LBFGS"])
     alone = {"evaluations alone": Entry("ours.Evaluations", iterations, options)}
     raced = arena.race(ours | peers | alone, repeats)
     times = report.timings(f"L-BFGS on {workload}", raced)
@@ -283,6 +283,6 @@ SECTIONS = {
         *(memory, growth, rprop, overhead, tracing),
     )
 }
-SECTIONS |= fixed_costs.SECTIONS | least_squares.SECTIONS
+SECTIONS |= fixed_costs.SECTIONS | small_problems.SECTIONS | least_squares.SECTIONS
 #: They take about an hour each, and run only when they are named.
 LONG = ("lm-burgers", "lm-long")

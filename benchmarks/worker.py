@@ -80,6 +80,8 @@ def main() -> None:
     # Answers get the real standard output. Whatever libraries print goes to the log.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    if checkout := os.environ.get("BENCHMARK_CHECKOUT"):
+        sys.path.insert(0, checkout)
     requests = Requests()
     for line in sys.stdin:
         name, arguments = json.loads(line)

@@ -145,42 +145,6 @@ class SciPy(_OnFit):
         return Outcome(result.njev, result.nfev, float(np.mean(result.fun**2)))
 
 
-class CurveFit(Contestant):
-    """A damped cosine through 1,000 points. An iteration is one whole fit."""
-
-    packages = ("scipy", "tensorflow", "tf_optim_extras")
-    start = np.array([2.0, 1.0, 1.8, 0.0])
-
-    def __init__(self, ours):
-        self.ours, self.x = ours, np.linspace(0, 5, 1000)
-        noise = np.random.default_rng(0).normal(0, 0.05, 1000)
-        self.y = self.curve(np, self.x, 3.0, 0.7, 2.0, 0.5) + noise
-        self.p = tf.Variable(self.start)
-
-    @staticmethod
-    def curve(m, x, height, rate, frequency, level):
-        return height * m.exp(-rate * x) * m.cos(frequency * x) + level
-
-    def residuals(self, x, y):
-        return self.curve(tf, x, *tf.unstack(self.p)) - y
-
-    def fit(self):
-        if not self.ours:
-            return scipy.optimize.curve_fit(
-                lambda *a: self.curve(np, *a), self.x, self.y, self.start
-            )[0]
-        self.p.assign(self.start)
-        toe.least_squares(
-            self.residuals, self.p, args=(self.x, self.y), fixed_loss=True
-        )
-        return self.p.numpy()
-
-    def run(self, iterations, watch=None):
-        found = [self.fit() for _ in range(iterations)][-1]
-        loss = np.mean((self.curve(np, self.x, *found) - self.y) ** 2)
-        return Outcome(iterations, iterations, float(loss))
-
-
 class Burgers(Contestant):
     """The example's own training. It shows `watch` the error after each round."""
 

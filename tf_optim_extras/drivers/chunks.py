@@ -1,5 +1,6 @@
 """Runs a solver's steps for a while: in a compiled loop, in NumPy, or one by one."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -15,8 +16,8 @@ from tf_optim_extras.solver.statuses import Status
 from tf_optim_extras.tensors import number, packed_loop, with_row_if
 
 #: The iterations that an optimizer takes on a small problem before XLA compiles its
-#: loop. NumPy needs about a fifth of the compiler's time for them.
-UNCOMPILED = 1000
+#: loop. Most such runs have ended by then, and the others lose a tenth of a second.
+UNCOMPILED = 200
 # The most iterations in a compiled chunk, and so the rows of its record.
 _MOST = 1024
 # Ctrl-C is noticed between chunks. Their size changes no step and no count.
@@ -45,12 +46,20 @@ class Chunks:
     def __init__(self, run: Run, target_loss: float) -> None:
         self._run, self._target = run, target_loss
         self._program: Callable[..., list[tf.Tensor]] | None = None
+        self._made_for: list[object] = []
         self._has_compiled = False
 
     def renew(self) -> None:
         """Take up what the user's code may have changed."""
         self._run.renew()
-        self._program = None
+        pairs = itertools.zip_longest(self._made_for, self._dependencies())
+        if not (self._program and all(itertools.starmap(_is_same, pairs))):
+            self._program = None
+
+    def _dependencies(self) -> list[object]:
+        """Return all that a program depends on, and that the user's code can change."""
+        tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
+        return tf.nest.flatten([vars(self._run.solver), self._run.view, tf32])
 
     def run(self, budget: int) -> tuple[Chunk, np.ndarray]:
         """Take at most `budget` iterations. Each gives a row of the loss and terms."""
@@ -78,7 +87,7 @@ class Chunks:
         return int(run.problem.program(_rescale, args)())
 
     def _left_in_numpy(self) -> float:
-        """Return how many more iterations are for NumPy, or less than 0 if it is out."""
+        """Return how many iterations NumPy has left. Below 0, it takes no part."""
         run, problem = self._run, self._run.problem
         if not (run.solver.takes_arrays and problem.is_small):
             return -1
@@ -119,6 +128,7 @@ class Chunks:
         if self._program is None:
             args = run.solver, run.view, run.store, problem.loss.terms, self._target
             self._program = problem.program(_steps, args, tf.TensorSpec([], tf.int64))
+            self._made_for = self._dependencies()
         key = "iterations in a chunk", run.method, problem.mode
         size, began = problem.trace.notes.get(key, 1), time.perf_counter()
         figures, rows = (
@@ -159,6 +169,12 @@ class _InArrays:
             ]
             state = tf.nest.pack_sequence_as(self._tensors, tensors)
             self._store.write(state, self._tensors)
+
+
+def _is_same(old: object, new: object) -> bool:
+    return old is new or (
+        not tf.is_tensor(old) and not tf.is_tensor(new) and old == new
+    )
 
 
 def _steps(

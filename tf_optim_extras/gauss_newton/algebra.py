@@ -4,7 +4,7 @@ On a CPU, TensorFlow's kernels take several times as long as SciPy's. On any oth
 device the matrices stay there. Vectors are NumPy arrays in both cases.
 """
 
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, cast
 
 import numpy as np
 import tensorflow as tf
@@ -71,7 +71,7 @@ class SciPyAlgebra:
 
     def matrix(self, values: Matrix) -> np.ndarray:
         # This reads a tensor's own memory, which `numpy()` would copy.
-        return np.ascontiguousarray(memoryview(values))
+        return np.ascontiguousarray(memoryview(cast(tf.Tensor, values)))
 
     def times(
         self, matrix: Matrix, vector: np.ndarray, transpose: bool = False

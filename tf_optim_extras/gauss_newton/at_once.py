@@ -1,11 +1,12 @@
 """The linear system of a small curve fit, from one program at any length of the data.
 
 A call into TensorFlow takes longer than such a fit's arithmetic. So every evaluation
-gives the Jacobian too, and an iteration whose first trial succeeds makes one call.
+gives the Jacobian too, and an iteration whose first trial succeeds makes one call. A
+function with a loop, such as an ODE solver, gains by having only one graph to compile.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from tf_optim_extras.gauss_newton.systems import System, Vector
 from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import Blocks, ResidualObjective
+from tf_optim_extras.problem.traces import MOST_SMALL
 from tf_optim_extras.tensors import Evaluation
 
 # The most numbers that the passes for all columns may compute together.
@@ -42,13 +44,12 @@ def linearisation_of(
     problem: Problem, max_bytes: int, at: Vector | None = None
 ) -> Linearisation:
     """Return the kind that suits a problem. For `at`, see `plan_jacobian`."""
-    trace, layout = problem.trace, problem.layout
-    is_simple = problem.is_small and trace.is_plain and not problem.is_opaque
-    is_cheap = layout.size * trace.work <= _MOST_WORK
-    if is_simple and is_cheap and not planning.has_layers(problem):
-        program = _Program(problem)
-        if trace.noted("at once", program.is_sound, general=True):
-            sizes = program(np.asarray(layout.read(), np.float64)).sizes
+    if _is_simple(problem):
+        program, notes = _Expander(problem), problem.trace.general_notes
+        if at is not None or "at once" not in notes:
+            notes["at once"] = program.is_sound()
+        if notes["at once"]:
+            sizes = program(np.asarray(problem.layout.read(), np.float64)).sizes
             plan = planning.plan_by_columns(problem, sizes.tolist(), max_bytes)
             if not plan.normal:
                 return _AtOnce(problem, plan, max_bytes, program)
@@ -56,18 +57,32 @@ def linearisation_of(
     return Linearisation(problem, plan, max_bytes)
 
 
-class _Program:
+def _is_simple(problem: Problem) -> bool:
+    """Whether a pass for each unknown costs little, and no graph is likely to fail."""
+    trace, objective, size = problem.trace, problem.objective, problem.layout.size
+    if problem.is_opaque or planning.has_layers(problem) or size > MOST_SMALL:
+        return False
+    is_solver = trace.has_loops and objective.is_direct and objective.strategy is None
+    is_formula = trace.is_plain and problem.is_small
+    return (is_formula or is_solver) and size * trace.work <= _MOST_WORK
+
+
+class _Expander:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._call = None
+        self._call: Callable[..., list[tf.Tensor]] | None = None
 
     def __call__(self, point: Vector) -> _Expanded:
         if self._call is None:
-            self._call = self._problem.derived(_expand, point.shape, any_length=True)
+            # A vectorised loop takes long to trace, and XLA cannot compile it.
+            vectorised = not self._problem.trace.has_loops
+            self._call = self._problem.derived(
+                _expand, point.shape, settings=(vectorised,), any_length=True
+            )
         return _Expanded(*[part.numpy() for part in self._call(point)])
 
     def is_sound(self) -> bool:
-        """Compare J with the gradient. In a plain graph, one point tells for all."""
+        """Compare J with the gradient, at a point with nothing special about it."""
         problem, start = self._problem, self._problem.layout.read()
         point = np.asarray(problem.near(start), np.float64)
         try:
@@ -84,7 +99,7 @@ class _Program:
 
 class _AtOnce(Linearisation):
     def __init__(
-        self, problem: Problem, plan: JacobianPlan, max_bytes: int, program: _Program
+        self, problem: Problem, plan: JacobianPlan, max_bytes: int, program: _Expander
     ) -> None:
         super().__init__(problem, plan, max_bytes)
         self._program = program
@@ -133,7 +148,7 @@ class _AtOnce(Linearisation):
 
 
 def _expand(
-    objective: ResidualObjective, point: tf.Tensor, args: Args
+    vectorised: bool, objective: ResidualObjective, point: tf.Tensor, args: Args
 ) -> list[tf.Tensor]:
     """Return the fields of `_Expanded`."""
     layout, blocks = objective.layout, Blocks()
@@ -143,14 +158,27 @@ def _expand(
         return objective.outputs_of(blocks)
 
     objective.move_to(point)
-    times = jacobian_times(objective, outputs)
     axes = tf.constant(np.eye(layout.size), layout.dtype)
+    if vectorised:
+        columns = tf.vectorized_map(
+            jacobian_times(objective, outputs), axes, warn=False
+        )
+    else:  # What a loop keeps for its gradient cannot pass into another loop.
+        outputs()
+        columns = tf.map_fn(
+            lambda axis: jacobian_times(objective, lambda: objective.outputs(args))(
+                axis
+            ),
+            axes,
+            parallel_iterations=1,
+            fn_output_signature=tf.float64,
+        )
     (value, slopes, weights), terms = objective.expansion_of(blocks)
     return [
         point if layout.epsilon < 1e-10 else scalar(layout.read()),
         value,
         tf.stack(terms) if terms else scalar([]),
-        tf.vectorized_map(times, axes, warn=False),
+        columns,
         *(tf.concat(parts, 0) for parts in (slopes, weights)),
         tf.stack([tf.size(slope, tf.int64) for slope in slopes]),
     ]

@@ -93,7 +93,7 @@ def has_layers(problem: Problem) -> bool:
 def is_network(problem: Problem, rows: int) -> bool:
     """Whether the function has a hidden layer, and so is no curve with own units.
 
-    An activation that is applied to more numbers than there are residuals shows one too.
+    An activation of more numbers than there are residuals shows one too.
     """
     return has_layers(problem) or problem.trace.widest_activation > rows
 
@@ -189,7 +189,9 @@ def _modes(problem: Problem, size: int, rows: list[int]) -> Iterator[JacobianMod
     )
     for vectorised in styles:
         by_row = [JacobianMode("rows", vectorised, leader) for leader in leaders]
-        cheapest, *others = (JacobianMode(kind, vectorised) for kind in whole)
+        # A vectorised loop takes long to trace, and XLA cannot compile it.
+        at_once = vectorised and not problem.trace.has_loops
+        cheapest, *others = (JacobianMode(kind, at_once) for kind in whole)
         if min(unknowns, size) <= FEW_PASSES or not vectorised:
             yield from (cheapest, *by_row)
         else:

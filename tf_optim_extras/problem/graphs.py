@@ -169,7 +169,7 @@ def _output_shapes(node: NodeDef) -> Sequence[tf.compat.v1.AttrValue]:
 
 
 def is_plain(graph: tf.Graph) -> bool:
-    """Whether it has no branch, loop or call, and no state but variables that it reads."""
+    """Whether it has no branch, loop, call or state, but for reading variables."""
     return all(
         op.type in _READS
         or not (

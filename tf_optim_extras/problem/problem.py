@@ -318,7 +318,8 @@ class Problem:
         run: Callable[..., Nest] = functools.partial(function, *args)
         if self.mode != "eager":
             use_xla = self.mode == "xla" and xla is not False
-            run = Program(function, args, specs, use_xla, insist)
+            inline = xla is False and self.is_small and self.trace.is_plain
+            run = Program(function, args, specs, use_xla, insist, inline)
 
         problem = weakref.proxy(self)  # A cycle would keep the user's data alive.
 

@@ -129,7 +129,7 @@ class Closure(NamedTuple):
 
 
 class AnyLength(NamedTuple):
-    """An input of a `Program` that is traced for `spec`, which leaves its length open."""
+    """An input of a `Program`, with a `spec` that leaves its length open."""
 
     tensor: tf.Tensor
     spec: tf.TensorSpec
@@ -254,6 +254,15 @@ class _Compiled:
     refusal: str | None = None
     fallback: Concrete | None = None
 
+    @functools.cached_property
+    def call_inline(self) -> Callable[[list[tf.Tensor]], list[tf.Tensor]]:
+        """TensorFlow runs a single eager op in the caller's thread, a call included."""
+        name, captured = self.concrete.name, self.concrete.captured_inputs
+        dtypes = [output.dtype for output in self.concrete.outputs]
+        return lambda tensors: tf.raw_ops.StatefulPartitionedCall(
+            args=tensors + captured, Tout=dtypes, f=name.decode()
+        )
+
 
 class Program:
     """`function(*args, *tensors)`, compiled once for all `args` of one pattern.
@@ -268,6 +277,8 @@ class Program:
         specs: the shapes and dtypes of the tensors that each call adds.
         xla: whether to compile with XLA.
         insist: raise if XLA cannot, where otherwise a plain graph would run.
+        inline: run a graph in the calling thread, op after op. Waking TensorFlow's
+            threads takes longer than a small graph does.
     """
 
     def __init__(
@@ -277,13 +288,10 @@ class Program:
         specs: Sequence[tf.TensorSpec] = (),
         xla: bool = False,
         insist: bool = False,
+        inline: bool = False,
     ) -> None:
-        self._function, self._specs, self._xla, self._insist = (
-            function,
-            specs,
-            xla,
-            insist,
-        )
+        self._function, self._specs = function, specs
+        self._xla, self._insist, self._inline = xla, insist, inline
         self._inputs = inputs = _Inputs()
         self._pattern = inputs.take(tuple(args))
         tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
@@ -310,7 +318,10 @@ class Program:
         compiled, flat = self._compiled, [*self._inputs.tensors, *tensors]
         concrete = (not self._insist and compiled.fallback) or compiled.concrete
         try:
-            outputs = _internals.call_flat(concrete, flat)
+            if self._inline:
+                outputs = compiled.call_inline(flat)
+            else:
+                outputs = _internals.call_flat(concrete, flat)
         except tf.errors.OpError as error:
             if not self._xla or self._insist or compiled.has_run:
                 raise

@@ -167,6 +167,8 @@ def _if_current(
     if old is None and not wishes.fixed_loss:
         return None
     try:
+        if is_new and not _may_leave_lengths_open(objective, arguments):
+            return None
         now = trace.transcript and transcripts.take(objective, arguments)
         if not (now and trace.transcript and now.matches(trace.transcript)):
             again = objective, arguments, trace.any_length
@@ -203,7 +205,9 @@ def _agrees(
     layout, spec = objective.layout, tf.TensorSpec([objective.layout.size], tf.float64)
     assert trace.closure is not None
     closure = trace.closure.fed(trace.inputs(arguments))
-    evaluate = programs.Program(in_float64, [closure, layout.dtype], [spec])
+    evaluate = programs.Program(
+        in_float64, [closure, layout.dtype], [spec], inline=True
+    )
     start = layout.read()
     try:
         value = float(evaluate(scalar(clipped(wishes.box, nudged(start))))[1])
@@ -338,7 +342,7 @@ def refuse_rounding(objective: Objective, arguments: Arguments, trace: Trace) ->
 
 def _identity(
     objective: Objective, arguments: Arguments, compile_replicas: bool
-) -> tuple[Hashable, list[object]]:
+) -> tuple[tuple[object, ...], list[object]]:
     """Return what tells objectives apart, and the objects whose ids are in that."""
     owners: list[object] = []
     for item in (*objective.identity, *objective.layout.variables, *arguments.fixed):
@@ -351,10 +355,7 @@ def _identity(
 
 def _record(objective: Objective, arguments: Arguments, wishes: Wishes) -> Trace | str:
     """Return the objective's trace, or the reason why it has none."""
-    is_direct = _is_direct(objective, arguments)
-    sizes = list(map(mistakes.size_of, arguments.tensors)) if is_direct else []
-    has_length = arguments.form.lists and 1 < max(sizes, default=0) <= _MOST_WORK
-    if has_length and objective.layout.size <= MOST_SMALL:
+    if _may_leave_lengths_open(objective, arguments):
         with contextlib.suppress(Exception):  # Then it needs to know the length.
             trace = _traced_loss(objective, arguments, wishes, any_length=True)
             if isinstance(trace, Trace):
@@ -366,6 +367,13 @@ def _record(objective: Objective, arguments: Arguments, wishes: Wishes) -> Trace
         with contextlib.suppress(Exception):  # The fingerprint serves alone.
             return replace(trace, transcript=transcripts.take(objective, arguments))
     return trace
+
+
+def _may_leave_lengths_open(objective: Objective, arguments: Arguments) -> bool:
+    if not (arguments.form.lists and _is_direct(objective, arguments)):
+        return False
+    longest = max(map(mistakes.size_of, arguments.tensors), default=0)
+    return 1 < longest <= _MOST_WORK and objective.layout.size <= MOST_SMALL
 
 
 def _is_direct(objective: Objective, arguments: Arguments) -> bool:
@@ -395,7 +403,8 @@ def _traced_loss(
         concrete = traced(evaluate, objective, [point], arguments, False, any_length)
         before = None if wishes.fixed_loss else before
         if before and not before.collective:
-            if not take(before.with_gradient).has_the_values_of(before):
+            after = take(before.with_gradient)
+            if not after.has_the_values_of(before):
                 return _UNSTEADY
     except Exception as error:
         # Only the text: a traceback would keep the user's objects alive.

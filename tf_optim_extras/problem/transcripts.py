@@ -26,7 +26,7 @@ class Transcript(NamedTuple):
     #: Each op's type and attributes, and where its inputs came from.
     steps: list[tuple[Hashable, ...]]
     result: Nest  # Where the parts of the function's result came from.
-    ops: list[Op]
+    ops: list[Op]  # As a graph would have them, with their shapes in this call.
 
     def matches(self, other: "Transcript") -> bool:
         """Whether the same graph stands for both."""
@@ -39,7 +39,7 @@ def take(objective: Objective, arguments: Arguments) -> Transcript:
     fed = [tf.raw_ops.Identity(input=tensor) for tensor in arguments.tensors]
     places: dict[int, Hashable] = {tensor_id(t): i for i, t in enumerate(fed)}
     steps: list[tuple[Hashable, ...]] = []
-    ops: list[Op] = []
+    ops = [Op("Placeholder", [], [*map(shape_of, fed)])]
 
     def source(value: Nest) -> Hashable:
         if isinstance(value, tf.Tensor):
@@ -50,6 +50,7 @@ def take(objective: Objective, arguments: Arguments) -> Transcript:
         elif isinstance(value, Variable):
             return "variable", tensor_id(backing(value).handle)
         array = np.asarray(value)
+        ops.append(Op("Const", [], [array.shape]))
         data = repr(array.tolist()) if array.dtype == object else array.tobytes()
         return array.dtype, array.shape, data
 
