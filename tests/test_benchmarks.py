@@ -18,6 +18,10 @@ PACES = {
     ("setup", "callback"): 3,
     ("setup", "empty callback"): 2,
     ("trace_function", False): 10,
+    ("ours", True): 8,
+    ("fixed_loss", True): 4,
+    ("new", "length"): 12,
+    ("ours", False): 2,
 }
 
 
@@ -45,6 +49,7 @@ class KnownWorker:
     def ask(self, request, *arguments):
         if request == "time":
             count = arguments[0] // 2
+            count = count or int(self.entry.path.startswith("small."))
             counts = {"iterations": count, "evaluations": count}
             seconds = count * self.pace + self.call_cost
             seconds *= 1.5 if arguments[1:] else 1  # Watched.
@@ -73,6 +78,9 @@ def _known_workers(monkeypatch):
         ("calls", [1000 * 2 / 500, 1.5] * 2),
         ("model-fit", [5, 3]),
         ("first-call", [0.5] * 3),
+        ("first-fit", [4] * 3),
+        ("warm-fit", [4, 2, 1.5]),
+        ("closures", [4]),
         ("tensors", [0.25, 0.25]),
         ("memory", [400 / 160]),  # The history is 160 MB.
         ("growth", [1.5] * 3),
@@ -104,6 +112,14 @@ def test_the_gpu_is_hidden_unless_it_is_asked_for(gpu):
     with race.Arena(gpu=gpu).workers({"": race.Entry("ours.A", 1, {})}) as workers:
         environment = dict(workers[""].entry.environment)
     assert ("CUDA_VISIBLE_DEVICES" in environment) != gpu
+
+
+def test_another_version_races_from_its_own_checkout():
+    arena, found = race.Arena(against="elsewhere"), report.Report("first-fit")
+    SECTIONS["first-fit"](arena, found)
+    assert [row["value"] for row in found.figures] == [4, 1] * 3
+    (entry,) = arena.other_version(race.Entry("ours.A", 1, {})).values()
+    assert dict(entry.environment) == {"BENCHMARK_CHECKOUT": "elsewhere"}
 
 
 def test_a_ratio_compares_runs_of_the_same_round():

@@ -1,5 +1,7 @@
 """The behaviour of TensorFlow and Keras that `_internals` relies on."""
 
+import threading
+
 import keras
 import numpy as np
 import pytest
@@ -76,3 +78,24 @@ def test_the_function_behind_a_token_is_found(call):
     nodes = traced.get_concrete_function().graph.as_graph_def().node
     (token,) = (node.attr["token"].s.decode() for node in nodes if "PyFunc" in node.op)
     assert _internals.python_function_of(token) is np.cos
+
+
+def test_each_eager_op_of_this_thread_is_watched_while_the_block_runs():
+    w, seen = tf.Variable([1.0, 2.0]), []
+
+    def note(kind, inputs, attributes, outputs):
+        ids = [[*map(_internals.tensor_id, side)] for side in (inputs, outputs)]
+        seen.append((kind, *ids, _internals.shape_of(outputs[0]), attributes))
+
+    with _internals.watching_ops(note):
+        # A list among the inputs takes TensorFlow's slower way.
+        tf.raw_ops.Sum(input=tf.raw_ops.AddN(inputs=[w.value(), [3.0, 4.0]]), axis=0)
+        other = threading.Thread(target=w.value)
+        other.start()
+        other.join()
+    w.value()
+    read, add, total = seen
+    assert (read[0], add[0], total[0]) == ("ReadVariableOp", "AddN", "Sum")
+    assert (add[1][0], total[1][0]) == (read[2][0], add[2][0])
+    assert (add[3], total[3]) == ((2,), ())
+    assert "keep_dims" in total[4]

@@ -56,6 +56,12 @@ def watching_ops(note: Callable[..., None]) -> Iterator[None]:
         op_callbacks.remove_op_callback(callback)
 
 
+def running_custom_gradient() -> object:
+    """Return the code of the `tf.custom_gradient` that an eager call is in, if any."""
+    function = next(_callers("_eager_mode_decorator"), {}).get("f")
+    return getattr(function, "__code__", function)
+
+
 def tensor_id(tensor: tf.Tensor) -> int:
     """Return an eager tensor's serial number. Unlike its `id`, that is never reused."""
     return tensor._id

@@ -32,7 +32,7 @@ def test_the_whole_loop_is_made_of_gpu_ops(entry, monkeypatch):
 def test_the_loops_that_xla_waits_for(method, others, monkeypatch):
     """One over iterations and one over trials. A dense method also folds its matrix."""
     stop_at_the_first_program(monkeypatch)
-    model = small_model()
+    model = small_model(width=13)
     with pytest.raises(Traced) as caught:
         toe.minimize(regression(model), model, method(), args=small_data())
     ops = [node.op for node in all_nodes(caught.value.args[0].graph.as_graph_def())]

@@ -78,7 +78,7 @@ def test_minimize_sums_over_per_replica_args(strategy, monkeypatch):
         with strategy.scope():
             model = small_model()
         np.testing.assert_allclose(run(model, args), expected, atol=1e-8)
-    assert (rows, len(traces)) == ({47, 30, 17}, 3)
+    assert (rows, len(traces)) == ({None, 47, 30, 17}, 3)  # None is any length.
 
 
 @pytest.mark.slow

@@ -273,17 +273,17 @@ def test_numpy_float64_args_work_with_a_float32_model():
     ],
 )
 def test_auto_steps_down_and_says_so_once(wrap, reason):
-    x = tf.Variable(0.0, dtype="float64")
+    x = tf.Variable(np.zeros(100))  # A smaller problem would not ask for XLA.
 
     def loss():
-        return (wrap(x) - 2) ** 2
+        return (wrap(tf.reduce_sum(x)) - 2) ** 2
 
     with pytest.warns(UsageWarning, match=reason) as warned:
         assert toe.minimize(loss, x).success
     assert sum(w.category is UsageWarning for w in warned) == 1
-    x.assign(0.0)
+    x.assign(np.zeros(100))
     toe.minimize(loss, x)
-    assert float(x) == pytest.approx(2)
+    assert np.sum(x) == pytest.approx(2)
 
 
 @pytest.mark.slow

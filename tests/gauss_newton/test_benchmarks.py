@@ -14,8 +14,6 @@ class KnownSolver(KnownWorker):
         name = options.get("method") or self.entry.path.rpartition(".")[2]
         arrives = "method" in options or name == "SciPy"
         seconds = {"LevenbergMarquardt": 1, "SSBroyden": 3, "SciPy": 30}.get(name, 5)
-        if "ours" in options:  # The curve fit.
-            seconds = 8 if options["ours"] else 2
         if request == "curve":
             return [(10 * seconds, 1e-6), (350, 4e-8), (370, 1e-9)]
         if request == "time":
@@ -28,7 +26,6 @@ class KnownSolver(KnownWorker):
     ("section", "figures"),
     [
         ("lm-fit", [30, 30, 3]),
-        ("lm-curve", [4]),
         ("lm-burgers", [3, 4e-8]),
         ("lm-long", [1e-9]),
     ],

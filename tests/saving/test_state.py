@@ -235,3 +235,12 @@ def test_ctrl_c_while_loading_waits_until_all_has_arrived(path, monkeypatch):
     finally:
         signal.signal(signal.SIGINT, before)
     assert (float(first), float(second)) == (1, 2)
+
+
+@pytest.mark.parametrize("text", ["größe", "", ["a", "bc"]])
+def test_variables_of_text_come_back(text, tmp_path):
+    path, saved = tmp_path / "text.weights.h5", tf.Variable(text, trainable=False)
+    loaded = tf.Variable(tf.fill(saved.shape, "other"), trainable=False)
+    toe.save_state(path, saved)
+    toe.load_state(path, loaded)
+    np.testing.assert_array_equal(loaded.numpy(), saved.numpy())

@@ -80,9 +80,19 @@ def test_converged_is_true_and_most_are_solved(
     problems = [problem for problem in problems if len(problem.start) <= largest]
     runs = [run(problem, method(), dtype, s) for s in seeds for problem in problems]
     solved = [run for run in runs if run.solved]
-    minima = [run for run in solved if not run.has_run_off]
+    # Float32 hides the floor of Meyer's valley, so that even its minimum is in doubt.
+    hidden = ["meyer"] * (dtype == "float32")
+    minima = [run for run in solved if not run.has_run_off and run.name not in hidden]
     claimed = sum(run.result.success for run in minima)
     print(f"{method.__name__} {dtype}: solved {len(solved)} of {len(runs)}, {claimed}")
     assert not [run for run in runs if run.false_claim]
     assert len(solved) >= (0.9 if dtype == "float64" else 0.75) * len(runs)
     assert claimed >= 0.97 * len(minima)
+
+
+@pytest.mark.parametrize("seed", [5, 11])
+def test_a_close_fit_in_float32_is_no_minimum_far_up_a_valley(seed):
+    """Meyer's residuals are tiny beside its data, and yet far above their rounding."""
+    (problem,) = (problem for problem in PROBLEMS if problem.name == "meyer")
+    result = run(problem, toe.LBFGS(), "float32", seed).result
+    assert result.status == "stalled" or result.loss < 1.01 * problem.minima[0]

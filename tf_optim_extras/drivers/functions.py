@@ -37,7 +37,7 @@ def minimize(
     target_loss: float | None = None,
     fixed_loss: bool = False,
 ) -> Result:
-    """Minimise a loss over any variables, in one compiled loop.
+    """Minimise a loss over any variables.
 
     A second call with the same Keras optimizer continues the run: it evaluates
     afresh at the current weights and `args`, and keeps the curvature. However a
@@ -60,7 +60,8 @@ def minimize(
             Returning True stops the run.
         report_every: iterations between callbacks.
         jit_compile: "auto" tries XLA, then a graph, then eager execution, and
-            warns once if it steps down. True demands XLA, and False skips it.
+            warns once if it steps down. It spares a short run of a small problem
+            the wait for XLA. True demands XLA, and False skips it.
         verbose: show a progress bar. "auto" shows it in a terminal or notebook.
         bounds: `(variable, low, high)` for each variable that has limits. A limit
             is a number, an array that broadcasts, or None. The loss is never

@@ -12,7 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras._internals import shape_of, tensor_id, watching_ops
+from tf_optim_extras._internals import (
+    running_custom_gradient,
+    shape_of,
+    tensor_id,
+    watching_ops,
+)
 from tf_optim_extras._types import Nest, Variable
 from tf_optim_extras.problem.arguments import Arguments
 from tf_optim_extras.problem.graphs import Op
@@ -57,6 +62,8 @@ def take(objective: Objective, arguments: Arguments) -> Transcript:
     def note(
         kind: str, inputs: list[tf.Tensor], attributes: Nest, outputs: list[tf.Tensor]
     ) -> None:
+        if kind == "Identity":  # All that an eager call shows of a custom gradient.
+            attributes = attributes, running_custom_gradient()
         steps.append((kind, attributes, *map(source, inputs)))
         ops.append(Op(kind, [*map(shape_of, inputs)], [*map(shape_of, outputs)]))
         for port, output in enumerate(outputs):

@@ -284,7 +284,8 @@ def _read_variables(group: h5py.Group, found: list[Variable]) -> list[np.ndarray
         entry, target = group[str(place)], backing(variable)
         dtype = target.dtype.as_numpy_dtype
         floats = entry.dtype.kind == "f" and target.dtype.is_floating
-        alike = floats or entry.dtype.kind == np.dtype(dtype).kind
+        # A single string is saved at its own length.
+        alike = floats or entry.dtype.kind.replace("S", "O") == np.dtype(dtype).kind
         if not (alike and target.shape.is_compatible_with(entry.shape)):
             raise ValueError(
                 f"Variable {place} of the file is {_text(entry, 'name')} "

@@ -97,11 +97,16 @@ def search(
         return Finding(None, new)
     else:
         return Finding(unfinished(precision), new)
-    return _unless_flat(surface, found, Finding(ending, new), name_of)
+    has_jacobian = known.scale is not None  # It resolves what differences cannot.
+    return _unless_flat(surface, found, Finding(ending, new), name_of, has_jacobian)
 
 
 def _unless_flat(
-    surface: Surface, found: Landing, finding: Finding, name_of: Callable[[int], str]
+    surface: Surface,
+    found: Landing,
+    finding: Finding,
+    name_of: Callable[[int], str],
+    has_jacobian: bool,
 ) -> Finding:
     """Return `finding`, unless the loss is flat at its point for a bad reason."""
 
@@ -119,6 +124,11 @@ def _unless_flat(
         least, most = _contrasts(surface, at)
         # After one, a term that has died out was not needed. Underflow is no fit.
         if least * precision > noise > _UNDERFLOW[precision > 1e-10]:
+            # What is left may still be far above the noise, and lie up a valley.
+            is_left = abs(at.value) > _SLACK * noise and not has_jacobian
+            if is_claimed and is_left and not valleys.are_level(surface, found):
+                doubt = Ending.of(Status.NO_MINIMUM, precision=_single(precision))
+                return finding._replace(ending=doubt)
             return finding
         if is_claimed and at.value and noise > max(abs(at.value) / 10, most / 100):
             coarsest = np.argmax(np.abs(at.point * at.gradient))

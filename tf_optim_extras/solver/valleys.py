@@ -64,6 +64,17 @@ def search(surface: Surface, found: Landing) -> Evaluation | Adrift | None:
     return adrift
 
 
+def are_level(surface: Surface, found: Landing) -> bool:
+    """Whether no valley falls, or rises on both sides.
+
+    This is for a loss of little but rounding, in which a floor's lowest point cannot be
+    found, since the fits across it fail too.
+    """
+    with np.errstate(all="ignore"):
+        floors = (_Floor(surface, found, valley) for valley in _valleys(surface, found))
+        return all(floor.is_level() for floor in floors)
+
+
 def _valleys(surface: Surface, found: Landing) -> Iterator[_Valley]:
     at, hessian, scale = found.at, found.hessian, found.hessian.scale
     firm = ~soft_unknowns(surface, found, _CLEAR) & (scale > 0)
@@ -126,6 +137,10 @@ class _Floor:
         precision, size = self._surface.epsilon, abs(found.at.value)
         carried = self._hessian.blur(found.at.point, precision) * math.sqrt(size)
         return max(found.noise, min(carried, math.sqrt(precision) * size / 4))
+
+    def is_level(self) -> bool:
+        is_walled = all(self._follow(sign).wall for sign in (1, -1))
+        return not (is_walled or self._has_fallen)
 
     def explore(self) -> Evaluation | Adrift | None:
         out = self._follow(1)
