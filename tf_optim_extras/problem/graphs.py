@@ -141,6 +141,21 @@ def release(graph: GraphDef) -> None:
                     nodes += library[called.name].node_def
 
 
+def prune(definition: GraphDef, graph: tf.Graph) -> None:
+    """Remove the nodes that have no effect, as many of a gradient's have not."""
+    inputs = {node.name: node.input for node in definition.node}
+    pending = [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
+    pending += [op.name for op in graph.get_operations() if op.op_def.is_stateful]
+    needed = set()
+    while pending:
+        if (name := pending.pop().lstrip("^").partition(":")[0]) not in needed:
+            needed.add(name)
+            pending += inputs[name]
+    for place in reversed(range(len(definition.node))):
+        if definition.node[place].name not in needed:
+            del definition.node[place]
+
+
 def op_types(traced: Concrete) -> dict[tf.DType | None, set[str]]:
     """Return the types of a concrete function's ops, at any depth, by their dtype."""
     found = defaultdict(set)

@@ -185,6 +185,7 @@ def share(traced: Concrete) -> Closure:
     """
     graph = traced.graph.as_graph_def(add_shapes=True)
     graphs.release(graph)
+    graphs.prune(graph, traced.graph)
     inputs = [tensor.name for tensor in traced.inputs]
     outputs = [tensor.name for tensor in traced.outputs]
     data = [node for node in graph.node if _is_data(node)]
