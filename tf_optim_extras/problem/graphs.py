@@ -143,17 +143,23 @@ def release(graph: GraphDef) -> None:
 
 def prune(definition: GraphDef, graph: tf.Graph) -> None:
     """Remove the nodes that have no effect, as many of a gradient's have not."""
-    inputs = {node.name: node.input for node in definition.node}
+    inputs = {node.name: [*node.input, *_placed_with(node)] for node in definition.node}
     pending = [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
     pending += [op.name for op in graph.get_operations() if op.op_def.is_stateful]
     needed = set()
     while pending:
         if (name := pending.pop().lstrip("^").partition(":")[0]) not in needed:
             needed.add(name)
-            pending += inputs[name]
+            pending += inputs.get(name, ())  # It may be placed with an outer node.
     for place in reversed(range(len(definition.node))):
         if definition.node[place].name not in needed:
             del definition.node[place]
+
+
+def _placed_with(node: NodeDef) -> list[str]:
+    """Name the nodes whose device it shares. An import fails without them."""
+    places = node.attr["_class"].list.s if "_class" in node.attr else ()
+    return [place.decode().removeprefix("loc:@") for place in places]
 
 
 def op_types(traced: Concrete) -> dict[tf.DType | None, set[str]]:
