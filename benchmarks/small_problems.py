@@ -15,7 +15,7 @@ def _entries(arena: Arena, name: str, fits: int, **options) -> dict[str, Entry]:
 
 def _require_one_loss(runs: dict[str, dict]) -> None:
     losses = {name: run["loss"] for name, run in runs.items()}
-    if not all(math.isclose(x, losses["SciPy"], rel_tol=1e-7) for x in losses.values()):
+    if not all(math.isclose(x, losses["SciPy"], rel_tol=1e-8) for x in losses.values()):
         raise BenchmarkError(f"The fits end at different losses: {losses}")
 
 

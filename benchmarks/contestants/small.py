@@ -7,7 +7,6 @@ import itertools
 
 import numpy as np
 import scipy.optimize
-import scipy.special
 import tensorflow as tf
 
 import tf_optim_extras as toe

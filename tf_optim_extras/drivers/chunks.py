@@ -52,8 +52,10 @@ class Chunks:
     def renew(self) -> None:
         """Take up what the user's code may have changed."""
         self._run.renew()
+        if self._program is None:
+            return
         pairs = itertools.zip_longest(self._made_for, self._dependencies())
-        if not (self._program and all(itertools.starmap(_is_same, pairs))):
+        if not all(itertools.starmap(_is_same, pairs)):
             self._program = None
 
     def _dependencies(self) -> list[object]:

@@ -271,7 +271,7 @@ class Problem:
 
             return Closure(Kernel(call), [])
         if general:
-            return closure.fed(self.trace.inputs(arguments))
+            return closure.fed(traces.of_any_length(arguments))
         is_whole = objective.strategy is None
         return closure.fed(
             tf.nest.flatten(arguments.tensors, expand_composites=is_whole)

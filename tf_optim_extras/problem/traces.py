@@ -117,11 +117,10 @@ class Trace:
             notes[key] = find()
         return notes[key]
 
-    def inputs(self, arguments: Arguments) -> list[Nest]:
-        """Return the fed tensors, for a program that is as general as this trace."""
-        if not self.any_length:
-            return tf.nest.flatten(arguments.tensors, expand_composites=True)
-        return list(map(AnyLength, arguments.tensors, arguments.specs(True)))
+
+def of_any_length(arguments: Arguments) -> list[AnyLength]:
+    """Return the fed tensors, for a program that leaves their lengths open."""
+    return list(map(AnyLength, arguments.tensors, arguments.specs(any_length=True)))
 
 
 def current(
@@ -204,7 +203,7 @@ def _agrees(
     """
     layout, spec = objective.layout, tf.TensorSpec([objective.layout.size], tf.float64)
     assert trace.closure is not None
-    closure = trace.closure.fed(trace.inputs(arguments))
+    closure = trace.closure.fed(of_any_length(arguments))
     evaluate = programs.Program(
         in_float64, [closure, layout.dtype], [spec], inline=True
     )
