@@ -70,3 +70,27 @@ def test_what_was_learned_on_another_problem_ends_no_run_early():
             problem = curves.draw(seed)
             result, p = curves.by_us(problem, optimizer)
             assert curves.judged(problem, p, result.success) == (True, True, False)
+
+
+def test_a_decay_that_ran_off_towards_a_line_is_brought_back():
+    problem = curves.draw(352)
+    result, p = curves.by_us(problem, toe.LevenbergMarquardt())
+    assert curves.judged(problem, p, result.success) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("seed", "dtype"),
+    [
+        pytest.param(184, "float32", id="derivatives that underflow"),
+        pytest.param(49, "float64", id="a valley that rounding curves"),
+        pytest.param(494, "float64", id="two terms that cancel"),
+        pytest.param(1393, "float32", id="a valley beside a saddle"),
+        pytest.param(1577, "float64", id="one row on the edge of a step"),
+        pytest.param(1830, "float64", id="a step between two rows"),
+    ],
+)
+def test_rounding_does_not_pass_for_a_minimum(seed, dtype):
+    decades, slack = LIMITS[dtype]
+    problem = curves.draw(seed, decades)
+    result, p = curves.by_us(problem, toe.LevenbergMarquardt(), dtype)
+    assert not curves.judged(problem, p, result.success, slack).false

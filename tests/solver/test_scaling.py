@@ -55,11 +55,6 @@ def run(problem, optimizer, dtype, seed):
     return Run(problem.name, result, solved, restart.fun, false_claim, has_run_off)
 
 
-def is_short(run):
-    """Whether a loss that passes for 0 is far above the 1e-14 that float32 allows."""
-    return run.name == "powell_badly_scaled" and run.result.loss > 1e-12
-
-
 @pytest.fixture(scope="module")
 def problems():
     return PROBLEMS + fits()
@@ -85,7 +80,7 @@ def test_converged_is_true_and_most_are_solved(
     problems = [problem for problem in problems if len(problem.start) <= largest]
     runs = [run(problem, method(), dtype, s) for s in seeds for problem in problems]
     solved = [run for run in runs if run.solved]
-    minima = [run for run in solved if not run.has_run_off and not is_short(run)]
+    minima = [run for run in solved if not run.has_run_off]
     claimed = sum(run.result.success for run in minima)
     print(f"{method.__name__} {dtype}: solved {len(solved)} of {len(runs)}, {claimed}")
     assert not [run for run in runs if run.false_claim]

@@ -125,19 +125,25 @@ def _unless_flat(
         # After one, a term that has died out was not needed. Underflow is no fit.
         if least * precision > noise > _UNDERFLOW[precision > 1e-10]:
             # What is left may still be far above the noise, and lie up a valley.
-            is_left = abs(at.value) > _SLACK * noise and not has_jacobian
-            if is_claimed and is_left and not valleys.are_level(surface, found):
+            seen = is_claimed and not has_jacobian and valleys.glance(surface, found)
+            if isinstance(seen, Evaluation):
+                return Finding(None, seen)
+            if seen:
                 doubt = Ending.of(Status.NO_MINIMUM, precision=_single(precision))
                 return finding._replace(ending=doubt)
             return finding
         if is_claimed and at.value and noise > max(abs(at.value) / 10, most / 100):
-            coarsest = np.argmax(np.abs(at.point * at.gradient))
-            return blaming(Status.TOO_COARSE, int(coarsest))
+            return blaming(Status.TOO_COARSE, _coarsest(at))
     flat = plateaus.search(surface, found) or valleys.search(surface, found)
     if isinstance(flat, Adrift):
         return blaming(*flat)
     if flat is not None:
         return Finding(None, flat)
+    least, most = (f(found.hessian.values, initial=0) for f in (np.min, np.max))
+    is_saddle = -least > max(most / 2, 1e3 * noise, abs(at.value) / 100)
+    if is_claimed and at.value and is_saddle:
+        # The slopes show a saddle, and the values do not: one of them is rounding.
+        return blaming(Status.TOO_COARSE, _coarsest(at))
     return finding
 
 
@@ -183,6 +189,11 @@ def _contrasts(surface: Surface, at: Evaluation) -> list[float]:
         abs(surface.at(factor * at.point).value - at.value) for factor in factors
     ]
     return sorted(change if math.isfinite(change) else math.inf for change in changes)
+
+
+def _coarsest(at: Evaluation) -> int:
+    """Return the unknown whose last digit changes the loss most."""
+    return int(np.argmax(np.abs(at.point * at.gradient)))
 
 
 def _verdict(found: Landing, precision: float) -> Ending:

@@ -123,7 +123,8 @@ class _Newton:
             # A method that knows the scales has given the unknowns their last digits.
             if given is None or at is not start or promised > noise:
                 lower = self._along(at, step, scale, noise)
-            if lower is None and promised <= max(noise, abs(at.value) / 1e3):
+            has_no_slope = lower is None
+            if has_no_slope and promised <= max(noise, abs(at.value) / 1e3):
                 lower = self._off_a_saddle(at, hessian, noise)
             promised = max(promised, predicted)
             is_idle = lower and max(promised, at.value - lower.value) <= noise
@@ -133,7 +134,7 @@ class _Newton:
             if self._left <= 0:
                 return Landing(lower or at, hessian, None, noise)
             at = lower or at
-            if lower is None or not 1e-6 < abs(at.value / start.value) < 1e6:
+            if has_no_slope or not 1e-6 < abs(at.value / start.value) < 1e6:
                 # The scales are those of another point.
                 start, given, (scale, predicted) = at, None, self._measure(at)
 

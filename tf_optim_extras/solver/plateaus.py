@@ -208,8 +208,13 @@ class _Scans:
         towards = edge.point[unknown] - at.point[unknown]
         if rise.is_jump and at.gradient[unknown] * np.sign(towards) < 0:
             return Status.AT_A_JUMP if at.value else None
+        is_step = self._rise(edge) > _EDGE * math.sqrt(self._noise * abs(at.value)) > 0
+        if rise.is_jump and is_step and at.gradient[unknown] == 0:
+            return Status.PLATEAU  # A sigmoid so steep that no row lies on its slope.
         power = _MOST_POWER[self._surface.epsilon > 1e-10]
         slope, point = edge.gradient[unknown], edge.point.copy()
+        if slope == 0 and not rise.is_jump:  # The derivative has underflowed.
+            return Status.RUN_OFF
         point[unknown] -= power * self._rise(edge) / slope
         if not low[unknown] < point[unknown] < high[unknown]:
             return None

@@ -64,15 +64,15 @@ def search(surface: Surface, found: Landing) -> Evaluation | Adrift | None:
     return adrift
 
 
-def are_level(surface: Surface, found: Landing) -> bool:
-    """Whether no valley falls, or rises on both sides.
+def glance(surface: Surface, found: Landing) -> Evaluation | bool:
+    """Return a lower point on a floor, or else whether one rises on both sides.
 
     This is for a loss of little but rounding, in which a floor's lowest point cannot be
     found, since the fits across it fail too.
     """
     with np.errstate(all="ignore"):
         floors = (_Floor(surface, found, valley) for valley in _valleys(surface, found))
-        return all(floor.is_level() for floor in floors)
+        return next(filter(None, (floor.glance() for floor in floors)), False)
 
 
 def _valleys(surface: Surface, found: Landing) -> Iterator[_Valley]:
@@ -90,6 +90,8 @@ def _valleys(surface: Surface, found: Landing) -> Iterator[_Valley]:
     bends = np.abs(np.where(sizable, at.gradient * scale * np.clip(shares, -4, 4), 0))
     error = 4 * (hessian.asymmetry + directions**2 @ bends)
     error += hessian.resolution * values[-1]
+    # The asymmetry is one sample of the rounding, and can be small by chance.
+    error += hessian.jitter / (_CLEAR * math.sqrt(hessian.resolution))
     flat = directions[values <= np.minimum(error, values[-1] / 4)]
     parts = np.sqrt(np.sum(flat**2, 0))
     freedom = np.abs(shares) * parts * (parts > 0.3 * parts.max())
@@ -120,6 +122,8 @@ class _Floor:
         #: Whether cancellation has taken too many of the loss's digits.
         share = 1e4 * surface.epsilon if valley.is_wide else surface.epsilon**0.5
         self._is_blurred = self._start.noise > share * abs(found.at.value)
+        #: Whether a point that is no lower has shown the noise to be cancellation.
+        self._is_drowned = False
 
     def _counted(self, point: np.ndarray) -> Evaluation:
         self._left -= 1
@@ -138,9 +142,14 @@ class _Floor:
         carried = self._hessian.blur(found.at.point, precision) * math.sqrt(size)
         return max(found.noise, min(carried, math.sqrt(precision) * size / 4))
 
-    def is_level(self) -> bool:
-        is_walled = all(self._follow(sign).wall for sign in (1, -1))
-        return not (is_walled or self._has_fallen)
+    def glance(self) -> Evaluation | bool:
+        if abs(self._at.value) <= _CLEAR * self._start.noise:
+            return False
+        walls = [way.wall.at for sign in (1, -1) if (way := self._follow(sign)).wall]
+        if len(walls) == 2 and not self._has_fallen:
+            self._left = _BUDGET
+            self._is_walled_in(*walls)
+        return self._lowest.at if self._has_fallen else len(walls) == 2
 
     def explore(self) -> Evaluation | Adrift | None:
         out = self._follow(1)
@@ -169,7 +178,7 @@ class _Floor:
             np.log10(np.abs(self._at.point[np.abs(self._valley.powers) > 0.25]))
         )
         is_extreme = sizes.max() > (30 if self._surface.epsilon > 1e-10 else 250)
-        is_adrift = slope or out.sinks or back.sinks or is_extreme
+        is_adrift = slope or out.sinks or back.sinks or is_extreme or self._is_drowned
         return Adrift(Status.RUN_OFF, self._leader) if is_adrift else None
 
     def _follow(self, sign: int) -> _Way:
@@ -194,6 +203,9 @@ class _Floor:
             rise, noise = (
                 found.at.value - last.at.value,
                 max(self._doubt(found), last.noise),
+            )
+            self._is_drowned |= self._start.noise > max(
+                _CLEAR**3 * found.noise, abs(found.at.value) / 1e3
             )
             if self._note(found, last):
                 self._further()
@@ -236,7 +248,7 @@ class _Floor:
         """Try shorter strides between two walls, for a lower point and for noise."""
         at = self._at
         height = lowest = min(out.value, back.value) - at.value
-        for share in 4.0 ** -np.arange(1, 4):
+        for share in 4.0 ** -np.arange(1, 6):
             if height * share**2 < self._start.noise / 4 or self._left <= 0:
                 break
             for sign, wall in ((1, out), (-1, back)):
@@ -270,12 +282,19 @@ class _Floor:
         guesses = [x for x in guesses if math.isfinite(x.value + x.gradient.sum())]
         if not guesses:
             return None
-        best = min(guesses, key=lambda at: at.value)
+        guesses.sort(key=lambda at: at.value)
+        best = guesses[0]
         is_level = level and abs(best.value - level.at.value) <= level.noise
         if level and is_level and level.noise < abs(level.at.value) / 10:
             return _Point(best, level.noise)
-        found = _on_the_floor(newton.descend(pinned, best), pinned.epsilon)
-        return found if math.isfinite(found.noise) else None
+        fits = []
+        for guess in guesses:
+            found = _on_the_floor(newton.descend(pinned, guess), pinned.epsilon)
+            fits += [found] * math.isfinite(found.noise)
+            # A fit that has lost the floor looks like a high wall.
+            if found.at.value - self._at.value < abs(self._at.value) / 10:
+                break
+        return min(fits, key=lambda fit: fit.at.value, default=None)
 
 
 def _on_the_floor(found: Landing, epsilon: float) -> _Point:
