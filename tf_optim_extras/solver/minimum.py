@@ -139,9 +139,7 @@ def _unless_flat(
         return blaming(*flat)
     if flat is not None:
         return Finding(None, flat)
-    least, most = (f(found.hessian.values, initial=0) for f in (np.min, np.max))
-    is_saddle = -least > max(most / 2, 1e3 * noise, abs(at.value) / 100)
-    if is_claimed and at.value and is_saddle:
+    if is_claimed and at.value and _curves_down(found):
         # The slopes show a saddle, and the values do not: one of them is rounding.
         return blaming(Status.TOO_COARSE, _coarsest(at))
     return finding
@@ -189,6 +187,13 @@ def _contrasts(surface: Surface, at: Evaluation) -> list[float]:
         abs(surface.at(factor * at.point).value - at.value) for factor in factors
     ]
     return sorted(change if math.isfinite(change) else math.inf for change in changes)
+
+
+def _curves_down(found: Landing) -> bool:
+    """Whether the Hessian has an eigenvalue that is clearly negative."""
+    values = found.hessian.values
+    clear = max(values.max(initial=0) / 2, 1e3 * found.noise, abs(found.at.value) / 100)
+    return bool(-values.min(initial=0) > clear)
 
 
 def _coarsest(at: Evaluation) -> int:

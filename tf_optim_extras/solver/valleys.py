@@ -43,6 +43,10 @@ class _Point(NamedTuple):
     at: Evaluation
     noise: float
 
+    def is_sharper(self, other: "_Point", least: float) -> bool:
+        """Whether `other` has far more noise, and more than `least`."""
+        return other.noise > max(_CLEAR**3 * self.noise, least)
+
 
 class _Way(NamedTuple):
     """What the floor does as the leader grows, or as it shrinks."""
@@ -148,7 +152,7 @@ class _Floor:
         walls = [way.wall.at for sign in (1, -1) if (way := self._follow(sign)).wall]
         if len(walls) == 2 and not self._has_fallen:
             self._left = _BUDGET
-            self._is_walled_in(*walls)
+            self._is_walled_in(*walls)  # Only for the lower point that it may note.
         return self._lowest.at if self._has_fallen else len(walls) == 2
 
     def explore(self) -> Evaluation | Adrift | None:
@@ -204,9 +208,7 @@ class _Floor:
                 found.at.value - last.at.value,
                 max(self._doubt(found), last.noise),
             )
-            self._is_drowned |= self._start.noise > max(
-                _CLEAR**3 * found.noise, abs(found.at.value) / 1e3
-            )
+            self._is_drowned |= found.is_sharper(self._start, abs(found.at.value) / 1e3)
             if self._note(found, last):
                 self._further()
             elif rise > _CLEAR * noise:
@@ -227,9 +229,7 @@ class _Floor:
             return False
         for other in (self._lowest, last or self._lowest):
             # A point with far less noise is the better one to judge from.
-            is_sharper = other.noise > max(
-                _CLEAR**3 * found.noise, abs(other.at.value) / 10
-            )
+            is_sharper = found.is_sharper(other, abs(other.at.value) / 10)
             noise = max(self._doubt(found), 0 if is_sharper else other.noise)
             if found.at.value < other.at.value - margin * noise:
                 self._lowest = found
@@ -290,7 +290,8 @@ class _Floor:
         fits = []
         for guess in guesses:
             found = _on_the_floor(newton.descend(pinned, guess), pinned.epsilon)
-            fits += [found] * math.isfinite(found.noise)
+            if math.isfinite(found.noise):
+                fits.append(found)
             # A fit that has lost the floor looks like a high wall.
             if found.at.value - self._at.value < abs(self._at.value) / 10:
                 break
