@@ -12,7 +12,7 @@ from tf_optim_extras._types import Nest, Optimizer, Switch, VariableBounds
 from tf_optim_extras.data import Data, hold_out, load, with_class_weight
 from tf_optim_extras.drivers import keras_callbacks
 from tf_optim_extras.drivers.epochs import Calendar, Epochs, Metrics
-from tf_optim_extras.drivers.loop import solve
+from tf_optim_extras.drivers.loop import Options, drive, start
 from tf_optim_extras.drivers.options import check_options
 from tf_optim_extras.drivers.training_mode import warn_of_inference_mode
 from tf_optim_extras.problem.batches import SplitLoss, model_objective
@@ -79,7 +79,8 @@ def fit_full_batch(
         callbacks: Keras callbacks. They see accepted points only, with the loss
             and the compiled metrics there.
         report_every: how many iterations make an epoch. The default is the
-            optimizer's `iterations_per_step`, or 10.
+            optimizer's `iterations_per_step`, or 10. Where `LevenbergMarquardt` draws
+            samples, it is as many as draw about all rows, if that is more.
         jit_compile: as for `minimize`.
         verbose: as for `minimize`.
         bounds: as for `minimize`.
@@ -110,17 +111,21 @@ def fit_full_batch(
     ):
         own = keras_callbacks.own_optimizer(model)
         optimizer = own if isinstance(own, Method) else optimizer
-    if report_every is None:
-        report_every = getattr(optimizer, "iterations_per_step", _EPOCH)
-    options = check_options(
-        optimizer, max_iterations, report_every, verbose, target_loss
-    )
+    usual = getattr(optimizer, "iterations_per_step", _EPOCH)
+    every = usual if report_every is None else report_every
+    checked = check_options(optimizer, max_iterations, every, verbose, target_loss)
     calendar = Calendar.checked(initial_epoch, validation_freq)
-    if epochs is not None:
-        left = max(_checks.integer("epochs", epochs) - calendar.first, 0)
-        budget = left * options.report_every
-        if max_iterations is None or budget < options.max_iterations:
-            options = options._replace(max_iterations=budget)
+
+    def with_epochs_of(iterations: int) -> Options:
+        options = checked._replace(report_every=iterations)
+        if epochs is None:
+            return options
+        budget = max(_checks.integer("epochs", epochs) - calendar.first, 0) * iterations
+        if max_iterations is not None:
+            budget = min(budget, options.max_iterations)
+        return options._replace(max_iterations=budget)
+
+    options = with_epochs_of(checked.report_every)
     jit_compile = _checks.switch("jit_compile", jit_compile)
     callbacks = keras_callbacks.check(callbacks, model, options.optimizer)
     batch_size = _count("batch_size", batch_size)
@@ -135,9 +140,10 @@ def fit_full_batch(
     if class_weight is not None:
         data = with_class_weight(data, class_weight)
     size = batch_size or data.rows
+    most = getattr(optimizer, "rows_at_a_time", None)
     if not all(layer.built for layer in _internals.all_layers(model)):
         with model.distribute_strategy.scope():
-            model(data.cut(0, size).x, training=False)
+            model(data.cut(0, min(size, most or size)).x, training=False)
     variables = collect(model, "model")
     warn_of_inference_mode(model, data.cut(0, size))
 
@@ -149,9 +155,9 @@ def fit_full_batch(
                 split = SplitLoss(model, data, size, bounds=bounds)
             # Nested targets get a loss metric each, once the loss has been computed.
             logged = len(model.metrics) > 1 or tf.nest.is_nested(data.y)
-            metrics = Metrics(model, data, size, None) if logged else None
-            validation = _validation(model, held_out, at_a_time, bounds)
-        hooks = Epochs(model, callbacks, metrics, validation, options, calendar)
+            at_once = min(size, batch_size or most or size)
+            metrics = Metrics(model, data, at_once, None) if logged else None
+            validation = _validation(model, held_out, at_a_time or most, bounds)
         task = Task(
             variables,
             functools.partial(model_objective, model, data, split),
@@ -162,10 +168,14 @@ def fit_full_batch(
             layers=_internals.all_layers(model),
             training=Training(model, data, size, split),
         )
-        start = layout.read() if split else None
-        result = solve(task, options, hooks.reports)
+        first = layout.read() if split else None
+        run = start(task, options.optimizer)
+        if report_every is None:
+            options = with_epochs_of(max(options.report_every, run.epoch))
+        hooks = Epochs(model, callbacks, metrics, validation, options, calendar)
+        result = drive(run, options, hooks.reports)
         if split is not None:
-            _verify(split, layout, start)
+            _verify(split, layout, first)
     finally:
         if alone:
             model.reset_metrics()  # They have added up trial points.

@@ -12,6 +12,7 @@ from tf_optim_extras.drivers.options import (
     function_reports,
     function_task,
 )
+from tf_optim_extras.drivers.resampling import Resampler
 from tf_optim_extras.drivers.robust_scales import RobustScales
 from tf_optim_extras.gauss_newton.optimizer import UnsavedLevenbergMarquardt
 from tf_optim_extras.problem.arguments import as_tuple
@@ -98,6 +99,7 @@ def least_squares(
     optimizer: Optimizer | Method | None = None,
     *,
     args: Sequence[Nest] = (),
+    resample: Callable[[int], Sequence[Nest]] | None = None,
     robust: str | None = None,
     robust_scale: float | None = None,
     max_iterations: int | None = None,
@@ -124,6 +126,10 @@ def least_squares(
             or save a run. Any optimizer of `minimize` works too, on the same loss.
         args: arguments for `residual_fn`, as for `minimize`. A pandas series arrives
             as a vector, and a frame as a dict of its columns.
+        resample: `resample(iteration)` gives new `args` before each iteration, such as
+            fresh collocation points. Iterations are numbered as in
+            `optimizer.iterations`. Arrays of the same shapes need no new trace. Only
+            points that no step has been fitted to can end such a run early.
         robust: "huber", "soft_l1" or "cauchy", to count large residuals for less.
             Each r² becomes C²ρ(r²/C²), with the ρ of SciPy's `least_squares`.
         robust_scale: C, the size from which a residual counts as large. By default
@@ -158,6 +164,9 @@ def least_squares(
     )
     loss = Robust.checked(robust, robust_scale)
     arguments = with_plain_columns(as_tuple(args))
+    if resample is not None:
+        resampler = Resampler(resample, optimizer)
+        options, arguments = options._replace(resample=resampler), resampler.first
     objective = functools.partial(
         ResidualObjective, residual_fn, args=arguments, robust=loss
     )

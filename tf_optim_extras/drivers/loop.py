@@ -48,6 +48,8 @@ class Options(NamedTuple):
     target_loss: float = -math.inf
     #: Fits the loss to the present weights, and returns whether that has changed it.
     adapt: Callable[[Problem], bool] | None = None
+    #: Gives the problem its arguments after so many iterations, and says if it has.
+    resample: Callable[[Problem, int], bool] | None = None
 
 
 class Reports(NamedTuple):
@@ -63,16 +65,22 @@ class Reports(NamedTuple):
 
 def solve(task: Task, options: Options, reports: Reports | None = None) -> Result:
     """Run the optimizer of `options` on `task`."""
-    optimizer = options.optimizer
-    if options.verbose == "auto":
-        options = options._replace(verbose=getattr(optimizer, "verbose", "auto"))
+    return drive(start(task, options.optimizer), options, reports)
+
+
+def start(task: Task, optimizer: Optimizer | Method) -> Run:
+    """Get an optimizer of any kind ready for `task`."""
     if hasattr(optimizer, "start_run"):
-        return drive(optimizer.start_run(task), options, reports)
-    return drive(gradient_step.start_run(optimizer, task), options, reports)
+        return optimizer.start_run(task)
+    return gradient_step.start_run(optimizer, task)
 
 
 def drive(run: Run, options: Options, reports: Reports | None) -> Result:
     """Run to an end. Whatever happens, the weights are left at an accepted point."""
+    if options.verbose == "auto":
+        options = options._replace(
+            verbose=getattr(options.optimizer, "verbose", "auto")
+        )
     budget = options.max_iterations
     if reports is not None:
         budget = max(budget - reports.start(), 0)
@@ -144,6 +152,11 @@ class _Driver:
 
     def __init__(self, run: Run, options: Options, budget: int) -> None:
         self.run, self._target, self._adapt = run, options.target_loss, options.adapt
+        self._resample = options.resample
+        #: Whether the last loss is that of a sample, or of points that were just fitted.
+        self._is_estimate = self._is_used = False
+        #: The iteration from which an estimate may ask for the loss of all rows again.
+        self._next_look = 0
         self._history: dict[str, list[float]] = {"loss": []}
         self._evaluations = 0
         #: The evaluations after which the test of a minimum lets the run go on no more.
@@ -162,10 +175,13 @@ class _Driver:
 
     @property
     def _has_arrived(self) -> bool:
-        return -np.inf < self.last.loss <= self._target
+        is_fair = not (self._is_estimate or self._is_used)
+        return is_fair and -np.inf < self.last.loss <= self._target
 
     @property
     def has_ended(self) -> bool:
+        if self._is_used:
+            return self.ending().name == "non_finite"
         ended = self._found is not None or self.last.status not in UNFINISHED
         return ended or self._has_arrived
 
@@ -180,10 +196,26 @@ class _Driver:
 
     def run_to(self, goal: int, bar: keras.utils.Progbar | None) -> None:
         """Go on from the weights as they are, until the call has `goal` iterations."""
+        if self._resample is None or self.iterations >= goal:
+            self._adapting_to(goal, bar)
+            return
+        while self.iterations < goal:
+            before, self._is_used = self.iterations, False
+            if self._resample(self.run.problem, before):
+                self._chunks.renew()
+            self._adapting_to(before + 1, None)
+            self._is_used = self.iterations > before
+            if not self._is_used or self.has_ended:
+                return
+            if bar:
+                bar.update(self.iterations, self.figures())
+
+    def _adapting_to(self, goal: int, bar: keras.utils.Progbar | None) -> None:
         if self._adapt is None:
             self._run_to(goal, bar)
             return
-        run, every = self.run, _COMPILED_BETWEEN if self.run.solver.compiles else 1
+        run = self.run
+        every = _COMPILED_BETWEEN if run.solver.compiles else run.epoch
         self._adapt(run.problem)
         while True:
             before = self.iterations
@@ -236,6 +268,8 @@ class _Driver:
     def _advance(self, budget: int) -> None:
         """Run a chunk, and test the point if the solver can do no more there."""
         has_row = self._run_chunk(budget).iterations > 0
+        if self._is_estimate:
+            self._look_at_all_rows(is_last=budget <= 1)
         lacks_slopes = self.last.status in (Status.NON_FINITE, Status.INFINITE_JACOBIAN)
         if lacks_slopes and math.isfinite(self.last.loss):
             self._try_differences()
@@ -254,11 +288,21 @@ class _Driver:
                 self._found, self.last = None, self.last._replace(status=Status.RUNNING)
                 return
             self._restart_at(at.point)
-            if has_row:  # The test's own steps complete the last iteration.
-                for values in self._history.values():
-                    values.pop()
-            self._record(np.array([[self.last.loss, *at.terms]]))
+            # The test's own steps complete the last iteration.
+            self._record(np.array([[self.last.loss, *at.terms]]), replace=has_row)
             has_row = True
+
+    def _look_at_all_rows(self, is_last: bool) -> None:
+        """Replace an estimate of the loss, if it would be reported or end the run."""
+        run = self.run
+        may_arrive = (
+            self.last.loss <= self._target and self.iterations >= self._next_look
+        )
+        if is_last or may_arrive:
+            self._next_look = self.iterations + run.epoch // 4
+            self._restart_at(run.store.state.point)
+            row = [self.last.loss, *run.store.state.terms]
+            self._record(np.array([row]), replace=True)
 
     def _examine(self) -> Evaluation | None:
         """Test the point, and return any new one to go on from or to end at."""
@@ -298,21 +342,29 @@ class _Driver:
         self.last, rows = self._chunks.run(budget)
         self._shown = self.run.solver.ends_on_its_point
         self._evaluations += self.last.evaluations
+        if self.run.solver.estimates:
+            self._is_estimate = self.last.iterations > 0
         self._record(rows)
         return self.last
 
-    def _record(self, rows: np.ndarray) -> None:
+    def _record(self, rows: np.ndarray, replace: bool = False) -> None:
         names = ("loss", *self.run.problem.info.term_names)
         for name, column in zip(names, rows.T.tolist(), strict=True):
-            self._history.setdefault(name, []).extend(column)
+            values = self._history.setdefault(name, [])
+            values[len(values) - replace * len(column) :] = column
 
     def ending(self) -> Ending:
         if self._has_arrived:
             return Ending.of(Status.AT_THE_TARGET, target=self._target)
         last = self.last
-        return self._found or minimum.worded(
+        ending = self._found or minimum.worded(
             self.run.solver, Status(last.status), last.loss, last.gradient_norm
         )
+        if (
+            self._is_used and ending.name != "non_finite"
+        ):  # The next points will differ.
+            return Ending.of(Status.RUNNING, norm=last.gradient_norm)
+        return ending
 
     def figures(self) -> list[tuple[str, float]]:
         return [("loss", self.last.loss), ("gradient_norm", self.last.gradient_norm)]

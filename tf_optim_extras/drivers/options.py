@@ -61,6 +61,7 @@ def function_task(
         bounds,
         bool(fixed_loss),
         layers=layers_in(variables),
+        is_resampled=options.resample is not None,
     )
 
 

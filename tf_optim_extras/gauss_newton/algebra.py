@@ -4,17 +4,26 @@ On a CPU, TensorFlow's kernels take several times as long as SciPy's. On any oth
 device the matrices stay there. Vectors are NumPy arrays in both cases.
 """
 
+import itertools
+from collections.abc import Sequence
 from typing import Protocol, TypeAlias, cast
 
 import numpy as np
 import tensorflow as tf
 from scipy.linalg import blas, lapack
 
+from tf_optim_extras.gauss_newton import layer_factors
+from tf_optim_extras.gauss_newton.layer_factors import LayerFactors, Piece
 from tf_optim_extras.operations import count, scalar
 from tf_optim_extras.problem.programs import Program
 from tf_optim_extras.tensors import with_row, without
 
 Matrix: TypeAlias = np.ndarray | tf.Tensor
+#: The inputs and the signals of each use of a layer. See `layer_factors`.
+Uses: TypeAlias = Sequence[tuple[Matrix, Matrix]]
+
+# Products of this many rows at a time are combined while they are in the cache.
+_TILE = 256
 
 
 class Algebra(Protocol):
@@ -22,6 +31,15 @@ class Algebra(Protocol):
 
     def matrix(self, values: Matrix) -> Matrix:
         """Take over a program's output, or an array."""
+
+    def joined(self, pieces: Sequence[Piece]) -> Matrix:
+        """Multiply out a program's pieces of J, and put them side by side."""
+
+    def product(self, left: Matrix, right: Matrix, transpose: bool = False) -> Matrix:
+        """Return AB, or AᵀB."""
+
+    def row_products(self, left: Matrix, right: Matrix) -> np.ndarray:
+        """Return the inner product of each row of A with that of B."""
 
     def times(
         self, matrix: Matrix, vector: np.ndarray, transpose: bool = False
@@ -35,6 +53,9 @@ class Algebra(Protocol):
         self, matrix: Matrix, of_rows: bool = False, add_to: Matrix | None = None
     ) -> Matrix:
         """Return AᵀA or AAᵀ, plus `add_to`, which is used up. One triangle counts."""
+
+    def gram_of_layers(self, layers: Sequence[Uses], add_to: Matrix) -> Matrix:
+        """Add JJᵀ = Σ (AAᵀ) ∘ (DDᵀ), over each layer's pairs of uses, as `gram` does."""
 
     def diagonal(self, symmetric: Matrix) -> np.ndarray:
         """Return the diagonal of a result of `gram`."""
@@ -73,6 +94,30 @@ class SciPyAlgebra:
         # This reads a tensor's own memory, which `numpy()` would copy.
         return np.ascontiguousarray(memoryview(cast(tf.Tensor, values)))
 
+    def joined(self, pieces: Sequence[Piece]) -> np.ndarray:
+        if len(pieces) == 1 and not isinstance(pieces[0], LayerFactors):
+            return self.matrix(pieces[0])
+        edges = np.cumsum(list(map(layer_factors.width_of, pieces)))
+        rows = tf.nest.flatten(pieces)[0].shape[0]
+        whole = np.empty((rows, edges[-1]))
+        for piece, place in zip(pieces, np.split(whole, edges[:-1], 1), strict=True):
+            if isinstance(piece, LayerFactors):
+                inputs, signals = map(self.matrix, piece)
+                by_row = place.reshape(rows, inputs.shape[2], signals.shape[2])
+                if inputs.shape[1] == 1:  # NumPy has no quick product for one term.
+                    np.einsum("ri,ro->rio", inputs[:, 0], signals[:, 0], out=by_row)
+                else:
+                    np.matmul(inputs.swapaxes(1, 2), signals, out=by_row)
+            else:
+                place[:] = self.matrix(piece)
+        return whole
+
+    def product(self, left: Matrix, right: Matrix, transpose: bool = False) -> Matrix:
+        return blas.dgemm(1.0, right.T, left.T, trans_b=transpose).T
+
+    def row_products(self, left: Matrix, right: Matrix) -> np.ndarray:
+        return np.einsum("ij,ij->i", left, right)
+
     def times(
         self, matrix: Matrix, vector: np.ndarray, transpose: bool = False
     ) -> np.ndarray:
@@ -86,6 +131,20 @@ class SciPyAlgebra:
     ) -> Matrix:
         more = {} if add_to is None else {"beta": 1.0, "c": add_to, "overwrite_c": True}
         return blas.dsyrk(1.0, matrix.T, trans=of_rows, lower=True, **more)
+
+    def gram_of_layers(self, layers: Sequence[Uses], add_to: Matrix) -> Matrix:
+        for start in range(0, len(add_to), _TILE):
+            below, own = slice(start, None), slice(start, start + _TILE)
+            tile = add_to[below, own]
+            for uses in layers:
+                for one, other in itertools.product(uses, uses):
+                    inputs, signals = (
+                        blas.dgemm(1.0, left[below].T, right[own].T, trans_a=True)
+                        for left, right in zip(one, other, strict=True)
+                    )
+                    inputs *= signals
+                    tile += inputs
+        return add_to
 
     def diagonal(self, symmetric: Matrix) -> np.ndarray:
         return symmetric.diagonal()
@@ -131,6 +190,15 @@ class TensorFlowAlgebra:
     def matrix(self, values: Matrix) -> tf.Tensor:
         return tf.convert_to_tensor(values)
 
+    def joined(self, pieces: Sequence[Piece]) -> tf.Tensor:
+        return layer_factors.as_matrix(pieces)
+
+    def product(self, left: Matrix, right: Matrix, transpose: bool = False) -> Matrix:
+        return tf.matmul(left, right, transpose_a=transpose)
+
+    def row_products(self, left: Matrix, right: Matrix) -> np.ndarray:
+        return tf.reduce_sum(left * right, 1).numpy()
+
     def times(
         self, matrix: Matrix, vector: np.ndarray, transpose: bool = False
     ) -> np.ndarray:
@@ -146,6 +214,16 @@ class TensorFlowAlgebra:
             matrix, matrix, transpose_a=not of_rows, transpose_b=of_rows
         )
         return product if add_to is None else add_to + product
+
+    def gram_of_layers(self, layers: Sequence[Uses], add_to: Matrix) -> Matrix:
+        for uses in layers:
+            for one, other in itertools.product(uses, uses):
+                inputs, signals = (
+                    tf.matmul(left, right, transpose_b=True)
+                    for left, right in zip(one, other, strict=True)
+                )
+                add_to += inputs * signals
+        return add_to
 
     def diagonal(self, symmetric: Matrix) -> np.ndarray:
         return tf.linalg.diag_part(symmetric).numpy()

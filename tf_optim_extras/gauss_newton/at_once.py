@@ -141,7 +141,7 @@ class _AtOnce(Linearisation):
             return there.value, there.slopes * factors
 
         rows, residuals = (found.columns * roots).T, found.slopes * factors
-        return self._system(rows, residuals, roots, probe, at, fine)[0]
+        return self._system([rows], residuals, roots, probe, at, fine)[0]
 
     def automatic_parts(self, point: Vector) -> Iterator[np.ndarray]:
         yield self._expanded(point).columns.T

@@ -11,19 +11,20 @@ from tf_optim_extras import _internals
 from tf_optim_extras._types import Args, Nest
 from tf_optim_extras.data import Data
 from tf_optim_extras.gauss_newton.loss_curvature import Head
-from tf_optim_extras.operations import count, scalar
+from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem.batches import SplitLoss, shard
-from tf_optim_extras.problem.keras_loss import whole_loss
+from tf_optim_extras.problem.keras_loss import scaled_up, whole_loss
 from tf_optim_extras.problem.objective import LossInfo, Sums
 from tf_optim_extras.problem.residuals import Expansion, GaussNewtonObjective, call_user
+from tf_optim_extras.problem.rows import BATCH, Batches
 from tf_optim_extras.tensors import epsilon
 from tf_optim_extras.variables import Layout, backing
 
 _ADVICE = "Write the residuals for `least_squares`, or use `LBFGS`."
 
-# The most rows in one pass through the model.
-_MOST_ROWS = 8192
 _PROBE_ROWS = 16
+# The rows on which a loss shows whether it is a sum or a mean over them.
+_SPLIT_ROWS = 256
 
 
 class _Prediction(NamedTuple):
@@ -78,7 +79,7 @@ class ModelOutputs(GaussNewtonObjective):
         layout: Layout,
     ) -> None:
         _require_plain(model, data)
-        self._model, self._rows = model, min(batch_size, _MOST_ROWS)
+        self._model, self._rows = model, min(batch_size, BATCH)
         self.batch_size = batch_size if batch_size < data.rows else None
         probe = data.cut(0, min(_PROBE_ROWS, batch_size))
         self.ridge = read_ridge(model, probe, layout)
@@ -88,7 +89,7 @@ class ModelOutputs(GaussNewtonObjective):
         self._split = split if strategy.num_replicas_in_sync > 1 else None
         if self._split is not None:
             args = (shard(strategy, data), self._split.totals)
-        summed = self._split and self._split.summed
+        summed = self._summed = split and split.summed
         settings = repr((self._heads, self._rows, self.batch_size, summed))
         penalty = None if self.ridge is None else self.ridge.tobytes()
         # `compile` makes a new loss tracker, which thus stands for the compiled loss.
@@ -96,7 +97,7 @@ class ModelOutputs(GaussNewtonObjective):
         super().__init__(model, layout, args, identity)
 
     def forward(self, args: Args) -> Nest:
-        batch = args[0].cut(0, self._division(args[0])[1])
+        batch = args[0].cut(0, self._batches(args[0]).size)
         return self._loss((batch, *args[1:]), self._predict(batch).detached())
 
     def outputs(self, args: Args) -> list[tf.Tensor]:
@@ -108,9 +109,24 @@ class ModelOutputs(GaussNewtonObjective):
 
     def _loss(self, args: Args, prediction: _Prediction) -> tf.Tensor:
         packed = prediction.packed(self._structure)
+        if self.inflation is not None:
+            factor, summed = self.inflation[0], self._summed or ()
+            return scaled_up(self._model, summed, factor, args[0], packed)
         if self._split is None:
             return whole_loss(self._model, args[0], packed)
         return self._split.share(args[0], args[1], packed)
+
+    def can_sample(self) -> bool:
+        if self._summed is not None:
+            return True
+        data = self.args[0]
+        rows = np.random.default_rng(0).permutation(data.rows)[:_SPLIT_ROWS]
+        try:
+            split = SplitLoss(self._model, data.take(rows), -(-len(rows) // 2))
+        except (ValueError, tf.errors.OpError):  # The loss couples the rows.
+            return False
+        self._summed = split.summed
+        return True
 
     def expand(self, args: Args) -> Expansion:
         return self._expand(args)[0]
@@ -140,28 +156,9 @@ class ModelOutputs(GaussNewtonObjective):
         return Expansion(value, slopes, weights), self.layout.flatten(direct)
 
     def vjp(self, args: Args, vectors: Sequence[tf.Tensor]) -> tf.Tensor:
-        data = args[0]
-        batches, size = self._division(data)
-        if batches == 1:
+        if (batches := self._batches(args[0])).count == 1:
             return super().vjp(args, vectors)
-        # The last batch is filled up with copies of the last row, which get zeros.
-        padding = [[0, batches * size - data.rows], [0, 0]]
-        by_batch = [
-            tf.reshape(tf.pad(tf.reshape(v, [data.rows, -1]), padding), [batches, -1])
-            for v in vectors
-        ]
-
-        def add(index: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            part = self.vjp_of(
-                lambda: self.outputs((_batch(data, index, size),)),
-                [tf.gather(vector, index) for vector in by_batch],
-            )
-            return index + 1, total + scalar(part)
-
-        start = count(0), tf.zeros([self.layout.size], tf.float64)
-        return tf.while_loop(
-            lambda index, _: index < batches, add, start, parallel_iterations=1
-        )[1]
+        return batches.summed(super().vjp, vectors, self.layout.size)
 
     def local(self, args: Args) -> tuple[Sums, LossInfo]:
         (value, slopes, _), direct = self._expand(args)
@@ -169,33 +166,13 @@ class ModelOutputs(GaussNewtonObjective):
         connected = (True,) * len(self.layout.variables)
         return (value, gradient, scalar([])), LossInfo(self._dtype, (), connected)
 
-    def _division(self, data: Data) -> tuple[int, int]:
-        """Return how many equal batches cover the rows, and their size."""
-        batches = -(-data.rows // self._rows)
-        return batches, -(-data.rows // batches)
+    def _batches(self, data: Data) -> Batches:
+        return Batches((data,), data.rows, self._rows)
 
     def _predict_all(self, data: Data) -> _Prediction:
-        batches, size = self._division(data)
-        first = self._predict(data.cut(0, size))
-        if batches == 1:
-            return first
-        others = tf.map_fn(
-            lambda index: self._predict(_batch(data, index, size)),
-            tf.range(1, count(batches)),
-            parallel_iterations=1,
-            fn_output_signature=tf.nest.map_structure(lambda t: t.dtype, first),
-        )
-
-        def joined(first: tf.Tensor, others: tf.Tensor) -> tf.Tensor:
-            rest = tf.reshape(others, [(batches - 1) * size, *first.shape[1:]])
-            return tf.concat([first, rest], 0)[: data.rows]
-
-        return tf.nest.map_structure(joined, first, others)
-
-
-def _batch(data: Data, index: tf.Tensor, size: int) -> Data:
-    rows = tf.minimum(index * size + tf.range(count(size)), data.rows - 1)
-    return data.map(lambda tensor: tf.gather(tensor, rows))
+        batches = self._batches(data)
+        first = self._predict(data.cut(0, batches.size))
+        return batches.joined(lambda args: self._predict(args[0]), first)
 
 
 def _require_plain(model: keras.Model, data: Data) -> None:

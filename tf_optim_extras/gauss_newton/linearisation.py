@@ -6,6 +6,7 @@ functions that end in `args` are traced by `Problem.derived`.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias, cast
 
@@ -13,8 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras._types import Args, TensorLike
-from tf_optim_extras.gauss_newton import algebra, systems
-from tf_optim_extras.gauss_newton.jacobians import BlockPlan, jacobian_rows
+from tf_optim_extras.gauss_newton import algebra, layer_factors, planning, systems
+from tf_optim_extras.gauss_newton.by_rows import ByRows, Factored
+from tf_optim_extras.gauss_newton.jacobians import BlockPlan, Wanted, jacobian_rows
+from tf_optim_extras.gauss_newton.layer_factors import Piece
 from tf_optim_extras.gauss_newton.planning import JacobianPlan, plan_jacobian
 from tf_optim_extras.gauss_newton.solver import residual_rounding
 from tf_optim_extras.gauss_newton.systems import NormalEquations, System, Vector
@@ -35,6 +38,7 @@ class Linearisation:
         self._problem, self.plan, self._max_bytes = problem, plan, max_bytes
         self._algebra = algebra.algebra_for(problem.layout.variables[0])
         self._ridge = cast(GaussNewtonObjective, problem.objective).ridge
+        self._box = problem.box and problem.box.on_host()
         self._programs: dict[Hashable, Callable[..., list[tf.Tensor]]] = {}
 
     def _run(
@@ -60,7 +64,12 @@ class Linearisation:
         return self.evaluate(point)
 
     def __call__(self, at: Evaluation, fine: bool) -> System:
-        system, is_right = self._checked(at, fine)
+        try:
+            system, is_right = self._checked(at, fine)
+        except Exception:
+            if not self.plan.is_guess:
+                raise
+            is_right = False
         # Whether the rows are independent can depend on the weights and on the data.
         if (
             is_right
@@ -90,37 +99,53 @@ class Linearisation:
         self, at: Evaluation, fine: bool
     ) -> tuple[System, Vector, float]:
         """Return the system, Jᵀr and ‖r‖²."""
-        rows, *vectors = self._run(_whole, at.point)
-        residuals, roots, factors = (vector.numpy() for vector in vectors)
+        outputs = self._run(_whole, at.point)
+        residuals, roots, factors = (vector.numpy() for vector in outputs[:3])
 
         def probe(trial: Vector) -> tuple[float, Vector]:
             value, slopes = (
                 t.numpy() for t in self._run(_slopes, trial, planned=False)
             )
             self._require_planned_size(slopes)
-            return value, slopes * factors
+            return value, self._with_penalty(slopes * factors, trial)
 
-        system, jacobian = self._system(rows, residuals, roots, probe, at, fine)
-        product = self._algebra.times(jacobian, residuals, transpose=True)
-        return system, product, np.sum(residuals**2)
+        pieces = layer_factors.unflattened(outputs[3:])
+        system, transposed = self._system(pieces, residuals, roots, probe, at, fine)
+        return system, transposed(residuals), np.sum(residuals**2)
+
+    def _with_penalty(self, residuals: Vector, point: Vector) -> Vector:
+        if self._ridge is None:
+            return residuals
+        return np.r_[residuals, np.sqrt(self._ridge) * point]
 
     def _system(
         self,
-        rows: algebra.Matrix,
+        pieces: Sequence[Piece],
         residuals: Vector,
         roots: Vector,
         probe: systems.Probe,
         at: Evaluation,
         fine: bool,
-    ) -> tuple[System, algebra.Matrix]:
-        """Return the system for all `rows` of J, and J with any finite differences."""
-        jacobian = self._algebra.matrix(rows)
-        system = systems.of_jacobian(self._algebra, jacobian, residuals, probe, fine)
-        if np.isfinite(system.norms).all():
-            return system, jacobian
-        jacobian = self._completed(rows, at.point, roots, 0)
-        system = systems.of_jacobian(self._algebra, jacobian, residuals, probe, fine)
-        return system, jacobian
+    ) -> tuple[System, Callable[[Vector], Vector]]:
+        """Return the system for all of J, with any finite differences, and u ↦ Jᵀu."""
+        ops, (rows, unknowns) = self._algebra, (len(residuals), len(at.point))
+
+        def built(pieces: Sequence[Piece]) -> tuple[System, Callable[[Vector], Vector]]:
+            if unknowns > max(rows, systems.MOST_FOR_QR):
+                factored = Factored(ops, pieces, self._box)
+                both = self._with_penalty(residuals, at.point)
+                system = ByRows(ops, factored, both, probe, self._ridge)
+                return system, factored.transposed_times
+            matrix = ops.joined(pieces)
+            return (
+                systems.of_jacobian(ops, matrix, residuals, probe, fine),
+                functools.partial(ops.times, matrix, transpose=True),
+            )
+
+        found = built(pieces)
+        if np.isfinite(found[0].norms).all() or 8 * rows * unknowns > self._max_bytes:
+            return found
+        return built([self._completed(ops.joined(pieces), at.point, roots, 0)])
 
     def _require_planned_size(self, residuals: Vector) -> None:
         if len(residuals) != self.plan.rows:
@@ -133,8 +158,16 @@ class Linearisation:
     def automatic_parts(self, point: Vector) -> Iterator[np.ndarray]:
         """Yield each part of the outputs' Jacobian, unweighted, with no differences."""
         ones = np.ones(self.plan.rows)
+        if self.plan.rows < len(point):  # It may be planned to stay in factors.
+            planning.refuse_beyond(self._max_bytes, self.plan.rows, *[len(point)] * 2)
         for part in range(self.plan.parts):
-            yield self._run(jacobian_part, point, ones, ones, float(part))[0].numpy()
+            yield np.asarray(self._part(point, ones, ones, part)[0])
+
+    def _part(
+        self, point: Vector, residuals: TensorLike, roots: TensorLike, part: int
+    ) -> tuple[algebra.Matrix, Vector]:
+        own, *flat = self._run(_part, point, residuals, roots, float(part))
+        return self._algebra.joined(layer_factors.unflattened(flat)), own.numpy()
 
     def _completed(
         self, rows: algebra.Matrix, point: Vector, roots: Vector, part: int
@@ -168,14 +201,11 @@ class Linearisation:
             residuals, roots = self._run(_residuals, at.point)
             gram, product, squares = None, 0.0, np.sum(residuals.numpy() ** 2)
             for part in range(self.plan.parts):
-                tensor, own = self._run(
-                    jacobian_part, at.point, residuals, roots, float(part)
-                )
-                rows = self._algebra.matrix(tensor)
+                rows, own = self._part(at.point, residuals, roots, part)
                 if not np.isfinite(self._algebra.column_norms(rows)).all():
-                    rows = self._completed(tensor, at.point, roots.numpy(), part)
+                    rows = self._completed(rows, at.point, roots.numpy(), part)
                 gram = self._algebra.gram(rows, add_to=gram)
-                product += self._algebra.times(rows, own.numpy(), transpose=True)
+                product += self._algebra.times(rows, own, transpose=True)
 
         def probe(trial: Vector) -> tuple[float, Vector]:
             value, gradient = self._run(_half_gradient, at.point, trial, planned=False)
@@ -259,16 +289,16 @@ def _residuals(
 def _whole(
     blocks: Blocks, objective: GaussNewtonObjective, point: tf.Tensor, args: Args
 ) -> list[tf.Tensor]:
-    """Return J, r, √w and 1/√w."""
+    """Return r, √w, 1/√w and the pieces of J."""
     residuals, roots = _residuals(blocks, objective, point, args)
     by_block = (
         tf.split(v, [block.size for block in blocks]) for v in (residuals, roots)
     )
-    jacobian, residuals = _rows(blocks, objective, args, count(0), *by_block)
-    return [jacobian, residuals, roots, _inverse(roots)]
+    residuals, pieces = _rows(blocks, objective, args, count(0), *by_block)
+    return [residuals, roots, _inverse(roots), *tf.nest.flatten(pieces)]
 
 
-def jacobian_part(
+def _part(
     blocks: Blocks,
     objective: GaussNewtonObjective,
     point: tf.Tensor,
@@ -277,12 +307,13 @@ def jacobian_part(
     part: tf.Tensor,
     args: Args,
 ) -> list[tf.Tensor]:
-    """Return one part of J and of r, given all of r and of √w."""
+    """Return one part of r and the pieces of J for it, given all of r and of √w."""
     objective.move_to(point)
     by_block = (
         tf.split(v, [block.size for block in blocks]) for v in (residuals, roots)
     )
-    return _rows(blocks, objective, args, tf.cast(part, tf.int64), *by_block)
+    found = _rows(blocks, objective, args, tf.cast(part, tf.int64), *by_block)
+    return tf.nest.flatten(found)
 
 
 def _gram(
@@ -302,7 +333,8 @@ def _gram(
         def add(
             part: tf.Tensor, sums: list[tf.Tensor]
         ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-            rows, r = _rows(blocks, objective, args, part, residuals, roots)
+            r, pieces = _rows(blocks, objective, args, part, residuals, roots)
+            rows = layer_factors.as_matrix(pieces)
             gram, product = tf.matmul(rows, rows, True), tf.linalg.matvec(rows, r, True)
             return part + 1, list(
                 map(tf.add, sums, [gram, product, tf.reduce_sum(r * r)])
@@ -326,24 +358,24 @@ def _rows(
     part: tf.Tensor,
     residuals: Sequence[tf.Tensor],
     roots: Sequence[tf.Tensor],
-) -> list[tf.Tensor]:
-    """Return a run of each block's rows of J and of r, with zeros beyond its end."""
+) -> tuple[tf.Tensor, list[Piece]]:
+    """Return a run of each block's rows of r and of J, with zeros beyond its end."""
     is_split = any(plan.stride != plan.size for plan in blocks)
-    runs = []
+    wanted, runs = [], []
     for block, (plan, r, root) in enumerate(zip(blocks, residuals, roots, strict=True)):
         size = root.shape[0] or tf.size(root, tf.int64)
         entries = tf.range(count(plan.stride))
         if root.shape[0] != plan.stride or is_split:
-            wanted = entries + part * plan.stride
-            entries = tf.minimum(wanted, size - 1)
+            places = entries + part * plan.stride
+            entries = tf.minimum(places, size - 1)
             r, root = (
-                without(wanted >= size, tf.gather(v, entries)) for v in (r, root)
+                without(places >= size, tf.gather(v, entries)) for v in (r, root)
             )
-        rows = jacobian_rows(
-            objective, args, block, plan.mode, size, entries, plan.size
-        )
-        runs.append((rows * root[:, None], r))
-    return [tf.concat(parts, 0) for parts in zip(*runs, strict=True)]
+        wanted.append(Wanted(block, plan, size, entries))
+        runs.append((r, root))
+    r, root = (tf.concat(parts, 0) for parts in zip(*runs, strict=True))
+    pieces = jacobian_rows(objective, args, wanted)
+    return r, [layer_factors.weighted(piece, root) for piece in pieces]
 
 
 def _half_gradient(

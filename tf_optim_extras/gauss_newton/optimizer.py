@@ -1,6 +1,7 @@
 """Levenberg-Marquardt's settings and saved state, and the start of its runs."""
 
-from typing import NoReturn
+import contextlib
+from typing import NamedTuple, NoReturn
 
 import keras
 import numpy as np
@@ -11,13 +12,17 @@ from tf_optim_extras._types import Config
 from tf_optim_extras.gauss_newton.at_once import linearisation_of
 from tf_optim_extras.gauss_newton.keras_model import ModelOutputs
 from tf_optim_extras.gauss_newton.planning import is_network
+from tf_optim_extras.gauss_newton.sampled_solver import SampledSolver, Samples
+from tf_optim_extras.gauss_newton.sampling import Sampler, plan_sample
 from tf_optim_extras.gauss_newton.solver import LeastSquares, LMSolver, LMState, Memory
 from tf_optim_extras.operations import scalar
-from tf_optim_extras.problem.bounds import require_only_bounds
+from tf_optim_extras.problem.bounds import box_of, require_only_bounds
+from tf_optim_extras.problem.large_residuals import in_batches_if_large
 from tf_optim_extras.problem.objective import Objective
-from tf_optim_extras.problem.residuals import GaussNewtonObjective
+from tf_optim_extras.problem.problem import Problem
+from tf_optim_extras.problem.residuals import ResidualObjective
 from tf_optim_extras.solver.optimizer import SolverOptimizer
-from tf_optim_extras.solver.protocol import Run, Task
+from tf_optim_extras.solver.protocol import BadRow, Run, Task
 from tf_optim_extras.solver.statuses import Status
 from tf_optim_extras.variables import Layout
 
@@ -31,24 +36,36 @@ NEEDS_RESIDUALS = (
 _MAX_MATRIX_BYTES = 2**31
 
 
+class _Settings(NamedTuple):
+    tolerance: float = 0.0
+    loss_tolerance: float = 0.0
+    max_matrix_bytes: int = _MAX_MATRIX_BYTES
+    rows: int | None = None
+    seed: int = 0
+
+
 @keras.saving.register_keras_serializable(package=_checks.PACKAGE)
 class LevenbergMarquardt(SolverOptimizer):
     """Damped Gauss-Newton steps, for `least_squares` and `fit_full_batch`.
 
     Each iteration takes the Jacobian J of the residuals r, solves
-    (JᵀJ + λD²)v = −Jᵀr, and corrects v for the residuals' curvature. For N unknowns
-    and more residuals than that, it holds an N × N matrix. A second call goes on
+    (JᵀJ + λD²)v = −Jᵀr, and corrects v for the residuals' curvature. A second call goes on
     with the damping λ that the first one reached.
 
-    By default a run ends when the predicted decrease is within rounding, which
-    does not depend on the problem's units.
+    It uses all the data where that is quick. By default such a run ends when the
+    predicted decrease is within rounding, which does not depend on the problem's
+    units. A large network gets a fresh sample of the rows in each iteration. Such a
+    run ends at `max_iterations`, or when all rows meet `target_loss` or `tolerance`.
 
     Args:
         tolerance: also end when no gradient entry exceeds this.
         loss_tolerance: also end when a step's decrease and its predicted decrease
-            are at most this share of the loss.
+            are at most this share of the loss. It does not apply to samples.
         max_matrix_bytes: refuse a problem that needs a larger matrix. A few
             matrices of that size exist at a time.
+        rows: the residuals in a sample. With at least as many as there are, all
+            are used. The default chooses, and gives most samples 2,000.
+        seed: decides which rows are drawn.
         name: the optimizer's name.
 
     Example:
@@ -62,6 +79,8 @@ class LevenbergMarquardt(SolverOptimizer):
     """
 
     _kind = "LevenbergMarquardt"
+    #: For `fit_full_batch`: its own passes are in batches, and so should metrics' be.
+    rows_at_a_time = 2**15
 
     def __init__(
         self,
@@ -69,6 +88,8 @@ class LevenbergMarquardt(SolverOptimizer):
         tolerance: float = 0.0,
         loss_tolerance: float = 0.0,
         max_matrix_bytes: int = _MAX_MATRIX_BYTES,
+        rows: int | None = None,
+        seed: int = 0,
         name: str | None = None,
     ) -> None:
         super().__init__(name)
@@ -79,9 +100,8 @@ class LevenbergMarquardt(SolverOptimizer):
         self.max_matrix_bytes = _checks.integer(
             "max_matrix_bytes", max_matrix_bytes, at_least=1
         )
-
-    def _solver(self, layout: Layout) -> LMSolver:
-        return LMSolver(self.tolerance, self.loss_tolerance)
+        self.rows = None if rows is None else _checks.integer("rows", rows, at_least=1)
+        self.seed = _checks.integer("seed", seed)
 
     def _first_state(self, layout: Layout) -> Memory:
         return tf.nest.map_structure(scalar, Memory.blank(layout.size))
@@ -110,13 +130,12 @@ class LevenbergMarquardt(SolverOptimizer):
         raise ValueError(NEEDS_RESIDUALS)
 
     def reset(self) -> None:
-        """Forget the damping and the scales, to start on an unrelated problem."""
+        """Forget all that it has learned, to start on an unrelated problem."""
         if self.built:
             self._commit(Memory.blank(self._parts.layout.size), 0)
 
     def get_config(self) -> Config:
-        names = "name", "tolerance", "loss_tolerance", "max_matrix_bytes"
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in ("name", *_Settings._fields)}
 
 
 class UnsavedLevenbergMarquardt:
@@ -154,42 +173,70 @@ class _HostState:
 
 def _start(task: Task, layout: Layout, optimizer: LevenbergMarquardt | None) -> Run:
     def objective(layout: Layout) -> Objective:
-        made = (
-            ModelOutputs(*task.training, layout)
-            if task.training
-            else task.objective(layout)
-        )
-        if not isinstance(made, GaussNewtonObjective):
+        if task.training:
+            return ModelOutputs(*task.training, layout)
+        if not isinstance(made := task.objective(layout), ResidualObjective):
             raise ValueError(NEEDS_RESIDUALS)
-        return made
+        return in_batches_if_large(made, box_of(layout, task.bounds))
 
-    def limit() -> int:
-        return _MAX_MATRIX_BYTES if optimizer is None else optimizer.max_matrix_bytes
-
-    def prepare() -> tuple[LMSolver, LeastSquares]:
-        solver = LMSolver() if optimizer is None else optimizer._solver(layout)
-        linearise = linearisation_of(problem, limit())
-        box = problem.box and problem.box.on_host()
-        rows = linearise.plan.rows
-        return solver, LeastSquares(
-            linearise.evaluate,
-            linearise.evaluate_trial,
-            linearise,
-            box,
-            problem.epsilon,
-            rows,
-            is_network(problem, rows),
-        )
+    def settings() -> _Settings:
+        if optimizer is None:
+            return _Settings()
+        return _Settings(*(getattr(optimizer, name) for name in _Settings._fields))
 
     def commit(iterations: int) -> None:
         if optimizer is not None:
             optimizer._commit(store.state.memory, iterations)
 
+    def first_bad_row(point: np.ndarray) -> BadRow | None:
+        with contextlib.suppress(ValueError):  # J is too large to look through.
+            limit = settings().max_matrix_bytes
+            return linearisation_of(problem, limit, point).first_bad_row(point)
+        return None
+
     saved = None if optimizer is None else optimizer._memory()
     store = _HostState(LMSolver().init(np.zeros(layout.size)), saved)
     with task._replace(objective=objective).posed(layout) as problem:
-        run = Run("LevenbergMarquardt", problem, store, prepare, commit)
-    run.first_bad_row = lambda point: linearisation_of(problem, limit()).first_bad_row(
-        point
-    )
+        run = Run(
+            "LevenbergMarquardt",
+            problem,
+            store,
+            lambda: _prepared(problem, settings(), task.is_resampled),
+            commit,
+            first_bad_row=first_bad_row,
+        )
+    if isinstance(run.view, Samples):
+        run.epoch = run.view.epoch
     return run
+
+
+def _prepared(
+    problem: Problem, settings: _Settings, is_resampled: bool
+) -> tuple[LMSolver, LeastSquares | Samples]:
+    """Choose between all rows and samples. New arguments are a sample too."""
+    limit = settings.max_matrix_bytes
+    if (plan := plan_sample(problem, settings.rows, limit)) is not None:
+        sampler = Sampler(problem, plan, settings.seed)
+        return SampledSolver(settings.tolerance), Samples(
+            problem, lambda number: _view(sampler(number), limit), plan.epoch
+        )
+    view = _view(problem, limit)
+    if is_resampled and view.is_network and not os.environ.get("PLAIN"):
+        return SampledSolver(settings.tolerance), Samples(problem, lambda _: view)
+    return LMSolver(settings.tolerance, settings.loss_tolerance), view
+
+
+def _view(problem: Problem, max_bytes: int) -> LeastSquares:
+    linearise = linearisation_of(problem, max_bytes)
+    return LeastSquares(
+        linearise.evaluate,
+        linearise.evaluate_trial,
+        linearise,
+        problem.box and problem.box.on_host(),
+        problem.epsilon,
+        linearise.plan.rows,
+        is_network(problem, linearise.plan.rows),
+    )
+
+
+import os

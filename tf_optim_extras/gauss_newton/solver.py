@@ -68,11 +68,25 @@ class Memory(NamedTuple):
     unresolved: float  # The last damping at which a factorisation failed, or 0.
     max_norms: Vector  # The largest norm so far of each of J's columns.
     magnitudes: Vector  # The largest size so far of each unknown.
+    # For `sampled_solver`:
+    carry: Vector  # The last step, before it was shortened.
+    draws: float = 0.0  # The samples so far.
+    level: float = 0.0  # The running mean of the logarithm of their losses.
+    record: float = 0.0  # That mean, when it had last halved.
+    idle: float = 0.0  # About the iterations that it takes to halve, or 0 at first.
 
     @classmethod
     def blank(cls, unknowns: int) -> "Memory":
         """Return the memory of a new run."""
-        return cls(0.0, 0.0, 0.0, np.zeros(unknowns), np.zeros(unknowns))
+        return cls(0.0, 0.0, 0.0, *np.zeros((3, unknowns)))
+
+    def seeing(self, norms: Vector, point: Vector) -> "Memory":
+        """Return it with the norms of another J's columns, and another point."""
+        grown = np.isfinite(norms) & (norms > self.max_norms)
+        return self._replace(
+            max_norms=np.where(grown, norms, self.max_norms),
+            magnitudes=np.maximum(self.magnitudes, np.abs(point)),
+        )
 
 
 class LMState(NamedTuple):
@@ -86,6 +100,8 @@ class LMState(NamedTuple):
     iterations: int = 0
     evaluations: int = 0
     evidence: Evidence | None = None
+    #: For `sampled_solver`: the last state whose loss was finite on all rows.
+    last_sound: "LMState | None" = None
 
 
 @dataclass(frozen=True)
@@ -119,12 +135,8 @@ class LMSolver(Solver[LeastSquares, LMState]):
         at, memory = Evaluation(*state[:4]), state.memory
         damping = memory.damping if memory.damping > 0 else _FIRST_DAMPING
         system = problem.linearise(at, damping < _NEAR_UNRESOLVED * memory.unresolved)
-        grown = np.isfinite(system.norms) & (system.norms > memory.max_norms)
-        memory = memory._replace(
-            max_norms=np.where(grown, system.norms, memory.max_norms),
-            magnitudes=np.maximum(memory.magnitudes, np.abs(at.point)),
-        )
-        scale = _shared_scale if problem.is_network else _own_scales
+        memory = memory.seeing(system.norms, at.point)
+        scale = shared_scale if problem.is_network else _own_scales
         search = _DampingSearch(problem, system, at, memory)
         if found := search.run(scale(system.norms, memory, at), damping):
             exact = (
@@ -326,15 +338,17 @@ def _own_scales(norms: Vector, memory: Memory, at: Evaluation) -> Vector:
     )
 
 
-def _shared_scale(_: Vector, memory: Memory, at: Evaluation) -> Vector:
+def shared_scale(_: Vector, memory: Memory, at: Evaluation) -> Vector:
     """Return a network's D: one scale for all, but for unknowns in other units.
 
     With any D that follows each weight's own size or column, some weights run off and
     saturate their units, and the loss ends many powers of ten higher.
     """
-    norms = memory.max_norms
-    typical = np.exp(
-        np.sum(np.log(_unit_columns(norms))) / max(np.count_nonzero(norms), 1)
-    )
     large = np.maximum(np.abs(at.point) / _OUTLIER, 1.0)
-    return np.maximum(typical / large, norms / _OUTLIER)
+    return np.maximum(typical_norm(memory) / large, memory.max_norms / _OUTLIER)
+
+
+def typical_norm(memory: Memory) -> float:
+    """Return the geometric mean of the norms of the columns that are not 0."""
+    logs = np.log(_unit_columns(memory.max_norms))
+    return np.exp(np.sum(logs) / max(np.count_nonzero(memory.max_norms), 1))

@@ -65,21 +65,35 @@ class Damped:
         self._free = None if box is None else np.where(is_held(box, at), 0.0, 1.0)
         self._prepared = system.prepare(scale, self._free)
 
-    def solve(self, damping: float) -> DampedStep:
-        """Solve for the step. Unknowns that leave the box are pinned to its faces."""
+    def solve(self, damping: float, carry: Vector | None = None) -> DampedStep:
+        """Solve for the step. Unknowns that leave the box are pinned to its faces.
+
+        With a `carry`, the damping draws the step towards that, in place of 0.
+        """
         system, point, box, free = self._system, self._at.point, self._box, self._free
         factor, pinned = system.factorise(self._prepared, damping), False
-        end = point + system.solve(factor, system.residuals)
+
+        def solved_from(base: Vector) -> Vector:
+            image = 0.0 if base is point else system.image(base - point)
+            return base + system.solve(factor, system.residuals + image)
+
+        centre = point
+        if carry is not None:
+            centre = point + (carry if free is None else carry * free)
+        end = solved_from(centre)
         if box is not None and free is not None:
             for _ in range(_PINNINGS):
                 if not (leaving := (end < box.low) | (end > box.high)).any():
                     break
                 free, pinned = np.where(leaving, 0.0, free), True
-                base = np.where(free > 0, point, np.clip(end, *box))
                 factor = system.factorise(system.prepare(self._scale, free), damping)
-                shifted = system.residuals + system.image(base - point)
-                end = base + system.solve(factor, shifted)
+                end = solved_from(np.where(free > 0, centre, np.clip(end, *box)))
             end = np.clip(end, *box)
+        return self.to(end, factor, pinned)
+
+    def to(self, end: Vector, factor: Stage, pinned: bool = False) -> DampedStep:
+        """Return the step that ends there, with what the linear model predicts."""
+        system, point = self._system, self._at.point
         image = system.image(end - point)
         slope, square = system.decrease(end - point, image)
         return DampedStep(

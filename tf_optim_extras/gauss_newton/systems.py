@@ -23,8 +23,8 @@ Probe = Callable[[Vector], tuple[float, Vector]]
 
 #: Up to this many unknowns are solved for by QR.
 MOST_FOR_QR = 64
-# The least damping that a Cholesky factor of unit columns can resolve.
-_GRAM_ROUNDING = 1e-15
+#: The least damping that a Cholesky factor of unit columns can resolve.
+GRAM_ROUNDING = 1e-15
 # The same for a factor from QR, which is applied to Jᵀr.
 _TRIANGLE_ROUNDING = 1e-24
 
@@ -56,7 +56,7 @@ class System(Protocol):
 class NormalEquations:
     """Holds only JᵀJ, and residuals only as Jᵀr. `ridge` adds to the diagonal."""
 
-    least_damping = _GRAM_ROUNDING
+    least_damping = GRAM_ROUNDING
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class NormalEquations:
 class _WholeJacobian:
     """Holds J itself."""
 
-    least_damping = _GRAM_ROUNDING
+    least_damping = GRAM_ROUNDING
 
     def __init__(
         self, algebra: Algebra, jacobian: Matrix, residuals: Vector, probe: Probe
@@ -114,7 +114,7 @@ class _WholeJacobian:
 class ByQR(_WholeJacobian):
     """For few unknowns. It does not square J's condition number."""
 
-    least_damping = _GRAM_ROUNDING**2
+    least_damping = GRAM_ROUNDING**2
 
     def prepare(self, scale: Vector, free: Vector | None) -> Stage:
         units = (1.0 if free is None else free) / scale
@@ -146,7 +146,7 @@ class ByColumns(_WholeJacobian):
     ) -> None:
         self._fine = fine
         self._square = algebra.triangle(jacobian) if fine else algebra.gram(jacobian)
-        self.least_damping = _TRIANGLE_ROUNDING if fine else _GRAM_ROUNDING
+        self.least_damping = _TRIANGLE_ROUNDING if fine else GRAM_ROUNDING
         super().__init__(algebra, jacobian, residuals, probe)
 
     def _column_norms(self) -> Vector:
@@ -171,28 +171,10 @@ class ByColumns(_WholeJacobian):
         return -self._algebra.cholesky_solve(factor[0], factor[1] * gradient)
 
 
-class ByRows(_WholeJacobian):
-    """For more unknowns than residuals: A = D⁻²Jᵀ(JD⁻²Jᵀ + λI)⁻¹."""
-
-    def prepare(self, scale: Vector, free: Vector | None) -> Stage:
-        units = (1.0 if free is None else free) / scale
-        return self._algebra.gram(self._jacobian * units, of_rows=True), units * units
-
-    def factorise(self, prepared: Stage, damping: float) -> Stage:
-        return self._algebra.cholesky(prepared[0], damping), prepared[1]
-
-    def solve(self, factor: Stage, residuals: Vector) -> Vector:
-        weights = self._algebra.cholesky_solve(factor[0], residuals)
-        return -factor[1] * self._algebra.times(self._jacobian, weights, transpose=True)
-
-
 def of_jacobian(
     algebra: Algebra, jacobian: Matrix, residuals: Vector, probe: Probe, fine: bool
 ) -> System:
-    """Return the system that suits the shape of `jacobian`. See `ByColumns`."""
-    rows, columns = jacobian.shape
-    if columns <= MOST_FOR_QR:
+    """Return the system for few unknowns, or for more rows. See `ByColumns`."""
+    if jacobian.shape[1] <= MOST_FOR_QR:
         return ByQR(algebra, jacobian, residuals, probe)
-    if rows < columns:
-        return ByRows(algebra, jacobian, residuals, probe)
     return ByColumns(algebra, jacobian, residuals, probe, fine)

@@ -81,6 +81,12 @@ class Arguments:
         """What the user would call each of `tensors`."""
         return list(itertools.compress(_names(self._structure, "args"), self._is_fed))
 
+    @property
+    def lengths(self) -> list[int]:
+        """The first axes of those that are fed, found without converting them."""
+        shapes = (getattr(leaf, "shape", ()) for leaf in self._leaves if _is_fed(leaf))
+        return [shape[0] for shape in shapes if len(shape) and shape[0]]
+
     def not_numbers(self) -> list[str]:
         """Name the arrays of dates, text or other objects, with their dtypes."""
         pairs = zip(_names(self._structure, "args"), self._leaves, strict=True)

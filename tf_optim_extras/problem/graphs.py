@@ -162,6 +162,18 @@ def _placed_with(node: NodeDef) -> list[str]:
     return [place.decode().removeprefix("loc:@") for place in places]
 
 
+def reads(result: tf.Tensor, tensors: Sequence[tf.Tensor]) -> list[bool]:
+    """Return which of `tensors` a result is computed from. Eagerly, any may be."""
+    if tf.executing_eagerly():
+        return [True] * len(tensors)
+    seen, pending = set(), [result]
+    while pending:
+        if id(tensor := pending.pop()) not in seen:
+            seen.add(id(tensor))
+            pending += tensor.op.inputs
+    return [id(tensor) in seen for tensor in tensors]
+
+
 def op_types(traced: Concrete) -> dict[tf.DType | None, set[str]]:
     """Return the types of a concrete function's ops, at any depth, by their dtype."""
     found = defaultdict(set)

@@ -116,6 +116,24 @@ def loss_parts(model: keras.Model, batch: Data) -> LossParts:
     return LossParts(*(tf.stack([*map(scalar, p)]) if p else scalar([]) for p in parts))
 
 
+def scaled_up(
+    model: keras.Model,
+    summed: tuple[bool, ...],
+    factor: float,
+    sample: Data,
+    prediction: Nest,
+) -> tf.Tensor:
+    """Estimate `whole_loss` of `factor` times the rows. For `summed`, see `share`."""
+    kinds = iter(summed)
+
+    def corrected(loss: keras.Loss, *arguments: Nest) -> tf.Tensor:
+        is_sum = not Term(loss, *arguments).is_averaged and next(kinds)
+        return loss(*arguments) * (factor if is_sum else 1.0)
+
+    with _internals.compiled_losses_through(model, corrected):
+        return whole_loss(model, sample, prediction)
+
+
 def share(
     model: keras.Model,
     summed: tuple[bool, ...],

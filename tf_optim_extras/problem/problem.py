@@ -1,5 +1,6 @@
 """An objective made ready to run: traced, checked, and in the best mode it allows."""
 
+import copy
 import functools
 import math
 import re
@@ -13,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _checks, devices
-from tf_optim_extras._types import Concrete, Nest, Switch
+from tf_optim_extras._types import Args, Concrete, Nest, Switch
 from tf_optim_extras.operations import on_host, scalar
 from tf_optim_extras.problem import gradients, mistakes, programs, traces
 from tf_optim_extras.problem.activations import plain_tanh
@@ -160,18 +161,41 @@ class Problem:
         self._trace_anew()
         self._take_up()
 
-    def _trace_anew(self) -> None:
+    def feed(self, args: Args) -> None:
+        """Do the same with new arguments, trusting that nothing else has changed."""
+        self.objective = copy.copy(self.objective)
+        self.objective.args = args
+        self._trace_anew(trusting=True)
+        self._take_up()
+
+    def for_part(self, objective: Objective) -> "Problem":
+        """Return the problem of the same function on a part of the data.
+
+        Its traces hold for as long as this one's does.
+        """
+        part = copy.copy(self)
+        part.objective = copy.copy(objective)
+        part.objective.identity += (self.trace.concrete,)
+        part.feed(objective.args)
+        return part
+
+    def _trace_anew(self, trusting: bool = False) -> None:
         objective, layout = self.objective, self.layout
         given = Arguments(objective.args, layout)
         # A loop over replicas cannot be compiled by XLA, but each one's share can.
         compile_replicas = self._demand_xla and objective.strategy is not None
         with plain_tanh(self._layers):
-            wishes = compile_replicas, self._eager, self._fixed_loss, self.box
+            wishes = (
+                compile_replicas,
+                self._eager,
+                trusting or self._fixed_loss,
+                self.box,
+            )
             trace, spent = traces.current(objective, given, traces.Wishes(*wishes))
         self.trace, self.checks = trace, self.checks + spent
         if trace.has_float16 and objective.loss_scale is None:
             self.objective = objective.with_loss_scale()
-            self._trace_anew()
+            self._trace_anew(trusting)
             return
         if trace.why_not_graph is not None and self._demand_xla:
             raise ValueError(

@@ -1,7 +1,10 @@
 """Losses that are sums over outputs, and so offer a Gauss-Newton matrix."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -9,9 +12,10 @@ import tensorflow as tf
 from tf_optim_extras._types import Args, Nest, UserFunction
 from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem import programs
+from tf_optim_extras.problem.bounds import Box, clipped
 from tf_optim_extras.problem.objective import LossInfo, Objective, Sums, is_per_replica
 from tf_optim_extras.problem.robust import Robust
-from tf_optim_extras.tensors import as_vector, epsilon
+from tf_optim_extras.tensors import as_vector, epsilon, nudged
 from tf_optim_extras.variables import Layout
 
 #: Each block's sets of residuals. A block that is in no dict has the name None.
@@ -61,6 +65,29 @@ class GaussNewtonObjective(Objective):
     rows_only = False
     #: The most rows to differentiate at a time.
     batch_size: int | None = None
+    #: On a sample: for each block, the rows that one of its rows stands for.
+    inflation: tuple[float, ...] | None = None
+
+    def can_sample(self) -> bool:
+        """Whether the loss is a sum over the outputs' rows. Call before `on_sample`."""
+        return True
+
+    def on_sample(self, args: Args, inflation: tuple[float, ...]) -> Self:
+        """Return a copy for some rows, whose loss is an estimate of that of all."""
+        sample = copy.copy(self)
+        sample.args, sample.inflation, sample.batch_size = args, inflation, None
+        sample.identity = (*self.identity, repr(inflation))
+        return sample
+
+    @contextlib.contextmanager
+    def elsewhere(self, box: Box | None) -> Iterator[None]:
+        """Move the weights for a while, to where no zeros hide how rows are coupled."""
+        start = self.layout.read()
+        try:
+            self.layout.write(clipped(box, nudged(start)))
+            yield
+        finally:
+            self.layout.write(start)
 
     def outputs(self, args: Args) -> list[tf.Tensor]:
         """Return the blocks of outputs."""
@@ -165,9 +192,12 @@ class ResidualObjective(GaussNewtonObjective):
     def expansion_of(self, blocks: Blocks) -> tuple[Expansion, list[tf.Tensor]]:
         """Return `expand`'s result and the named terms, given the same."""
         means, slopes, weights = [], [], []
+        inflation = itertools.chain(self.inflation or (), itertools.repeat(1.0))
         for index, sets in enumerate(blocks.values()):
             parts = list(map(as_vector, self._joined(sets)))
-            mean, own = self._mean_square(index, parts)
+            mean, own = self._mean_square(
+                index, parts, [next(inflation) for _ in parts]
+            )
             means.append(mean)
             slopes += [w * r for w, r in zip(own, parts, strict=True)]
             weights += own
@@ -193,25 +223,33 @@ class ResidualObjective(GaussNewtonObjective):
 
     def _loss(self, blocks: Blocks) -> Nest:
         """Return the loss, and its named terms."""
+        if self.inflation is not None:
+            expansion, named = self.expansion_of(blocks)
+            return expansion.value, dict(zip(blocks, named, strict=False))
         means = {
-            name: self._mean_square(index, list(map(as_vector, sets)))[0]
-            for index, (name, sets) in enumerate(blocks.items())
+            name: self._mean_square(i, list(map(as_vector, sets)), [1.0] * len(sets))[0]
+            for i, (name, sets) in enumerate(blocks.items())
         }
         terms = {name: mean for name, mean in means.items() if name is not None}
         return tf.add_n(list(means.values())), terms
 
     def _mean_square(
-        self, index: int, parts: list[tf.Tensor]
+        self, index: int, parts: list[tf.Tensor], inflation: list[float]
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Return a block's loss, and the weight of each squared residual in it."""
-        size = tf.maximum(sum(scalar(tf.size(r)) for r in parts), 1.0)
+
+        def inflated(values: Iterable[tf.Tensor]) -> list[tf.Tensor]:
+            pairs = zip(values, inflation, strict=True)
+            return [value if n == 1 else n * value for value, n in pairs]
+
+        size = tf.maximum(sum(inflated(scalar(tf.size(r)) for r in parts)), 1.0)
         if self.robust is None:
             terms = [(r * r, tf.ones_like(r)) for r in parts]
         else:
             scale = self.robust.scale or self._scale(index)
             terms = [self.robust.terms(r, scale) for r in parts]
-        total = tf.add_n([tf.reduce_sum(squares) for squares, _ in terms])
-        return total / size, [weights / size for _, weights in terms]
+        total = tf.add_n(inflated(tf.reduce_sum(squares) for squares, _ in terms))
+        return total / size, inflated(weights / size for _, weights in terms)
 
     def _scale(self, index: int) -> tf.Tensor:
         """Until the number of blocks is known, one scale stands for all."""

@@ -131,14 +131,14 @@ def current(
     `given` holds the objective's `args`. The weights are left as they were.
     """
     if wishes.eager:
-        arguments = next(_accepted(objective, given))
+        arguments = accepted(objective, given)
         _refuse_squares(objective, arguments, None)
         return _untraced(objective, arguments), 2
     identity, owners = _identity(objective, given, wishes.compile_replicas)
     key, spent = (identity, given.signature()), 0
     trace = programs.CACHE.get(key)
     if trace is not None and trace.concrete is None:
-        seen, spent = _untraced(objective, next(_accepted(objective, given))), 2
+        seen, spent = _untraced(objective, accepted(objective, given)), 2
         if (seen.info, seen.form) != (trace.info, trace.form):
             trace = replace(trace, info=seen.info, form=seen.form, notes={})
         return programs.CACHE.put(key, trace, owners), spent
@@ -239,7 +239,7 @@ def _new_trace(
     """
     untraceable: list[tuple[Arguments, str]] = []
     spent = 0
-    for arguments in _accepted(objective, given):
+    for arguments in _forms_that_run(objective, given):
         outcome = _record(objective, arguments, wishes)
         spent += 1
         if isinstance(outcome, Trace):
@@ -265,7 +265,12 @@ def _untraced(objective: Objective, arguments: Arguments) -> Trace:
     return Trace(info, arguments.form, has_float32_products=single)
 
 
-def _accepted(objective: Objective, given: Arguments) -> Iterator[Arguments]:
+def accepted(objective: Objective, given: Arguments) -> Arguments:
+    """Return the arguments in the first form in which the objective runs eagerly."""
+    return next(_forms_that_run(objective, given))
+
+
+def _forms_that_run(objective: Objective, given: Arguments) -> Iterator[Arguments]:
     """For each way to hold the data, yield them in the first dtypes that run eagerly.
 
     If none does, raise the error that says most.

@@ -17,7 +17,8 @@ into one further entry.
 | | With `momentum`: `momentum`, `momentum_table`, `momentum_plan` |
 | the solvers | the fields of their state: those in `_FIRST_RELEASED`, then any others |
 
-Since 3, a built optimizer also saves the `roster` of `refitting`.
+Since 3, a built optimizer also saves the `roster` of `refitting`, and
+LevenbergMarquardt the state of its samples.
 
 To change the format, raise `FORMAT_VERSION` and add a migration. Released entries
 keep their name and shape.
@@ -128,12 +129,18 @@ def _to_format_2(kind: str, entries: Entries) -> Entries:
     )
 
 
+def _to_format_3(kind: str, entries: Entries) -> Entries:
+    """There is no roster, so the variables must be the same."""
+    if kind != "LevenbergMarquardt" or "peaks" not in entries:
+        return entries
+    scalars = dict.fromkeys(("draws", "level", "record", "idle"), np.zeros(()))
+    return entries | scalars | {"carry": np.zeros(entries["peaks"].size)}
+
+
 #: For each older version, what turns a kind's entries into those of the next.
 MIGRATIONS: dict[int, Callable[[str, Entries], Entries]] = {
     1: _to_format_2,
-    2: lambda kind, entries: (
-        entries
-    ),  # Without a roster, the variables must be the same.
+    2: _to_format_3,
 }
 
 

@@ -102,6 +102,8 @@ class Solver(abc.ABC, Generic[P, S]):
     takes_arrays: ClassVar[bool] = False
     #: Whether the last evaluation of every step is at the accepted point.
     ends_on_its_point: ClassVar[bool] = False
+    #: Whether the loss after an iteration is only an estimate, from a sample.
+    estimates: ClassVar[bool] = False
 
     @abc.abstractmethod
     def init(self, point: tf.Tensor) -> S:
@@ -220,6 +222,7 @@ class Task(NamedTuple):
     eager: bool = False
     layers: Sequence[keras.Layer] = ()  # Those that are known to take part.
     training: Training | None = None  # From `fit_full_batch`.
+    is_resampled: bool = False  # Whether each iteration gets new arguments.
 
     @contextlib.contextmanager
     def posed(self, layout: Layout) -> Iterator[Problem]:
@@ -253,6 +256,8 @@ class Run(Generic[P, S]):
     close: Callable[[Result], None] = lambda result: None
     #: Finds the first residual with a derivative that is not finite, and by which.
     first_bad_row: Callable[[np.ndarray], BadRow | None] = lambda point: None
+    #: The iterations that it takes to use about as many rows as there are.
+    epoch: int = 1
 
     def __post_init__(self) -> None:
         self.renew()

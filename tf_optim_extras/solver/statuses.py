@@ -36,6 +36,7 @@ class Status(enum.IntEnum):
     AT_THE_EDGE = 12
     INFINITE_JACOBIAN = 13
     STOPPED = 14
+    LEFT_THE_DOMAIN = 28
     # What the test of a minimum finds.
     MINIMUM = 15
     NO_MINIMUM = 16
@@ -188,6 +189,13 @@ _WORDS: dict[Status, tuple[StatusName, str]] = dict.fromkeys(UNFINISHED, _GO_ON)
         "non_finite",
         f"{_FAILED_UPDATE} The shortest step did so too. If this is the edge of the "
         "loss's domain, give it as `bounds`.",
+    ),
+    Status.LEFT_THE_DOMAIN: (
+        "non_finite",
+        "Steps on samples of the rows led to a loss or gradient that is not finite on "
+        "others, so the weights are at the last point that was tested on all rows. "
+        "Keep the function within its domain by `bounds` or by its form, or raise "
+        "`rows`.",
     ),
     Status.STOPPED: ("stopped", "{who} asked to stop."),
     Status.CHANGED: (
