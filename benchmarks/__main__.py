@@ -26,7 +26,7 @@ def _arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
-        "sections", nargs="*", help=f"the default is all but {' and '.join(LONG)}"
+        "sections", nargs="*", help=f"the default is all but {', '.join(LONG)}"
     )
     parser.add_argument(
         "--gpu",

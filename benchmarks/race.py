@@ -21,10 +21,11 @@ _ON_GPU = {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
-_PEER_MODULES = ("with_torch.", "with_optax.", "with_optimistix.")
+_PEER_MODULES = ("with_torch.", "with_optax.", "with_optimistix.", "with_jax_ng.")
 #: By the start of a contestant's path, a package that it needs and we do not.
 _NEEDS = {module: module[5:-1] for module in _PEER_MODULES} | {
-    "levenberg_marquardt.Tf": "tf_levenberg_marquardt"
+    "levenberg_marquardt.Tf": "tf_levenberg_marquardt",
+    "networks.Diamonds": "plotnine",
 }
 
 

@@ -285,4 +285,4 @@ SECTIONS = {
 }
 SECTIONS |= fixed_costs.SECTIONS | small_problems.SECTIONS | least_squares.SECTIONS
 #: They take about an hour each, and run only when they are named.
-LONG = ("lm-burgers", "lm-long")
+LONG = ("lm-burgers", "lm-flow", "lm-wide", "lm-noisy", "lm-million", "lm-long")

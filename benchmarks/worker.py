@@ -69,6 +69,10 @@ class Requests:
         self.contestant.run(10**7, watch)
         return points
 
+    def train(self, seconds: float, options: dict) -> list:
+        """Do the same for a contestant that must know its time in advance."""
+        return self.contestant.train(seconds, options)
+
     def peak_bytes(self) -> int:
         import resource
 

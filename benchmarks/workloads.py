@@ -10,6 +10,7 @@ update  the optimizer's step alone, on 4.2 million float32 weights
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -86,3 +87,29 @@ def update_gradients() -> list[list[np.ndarray]]:
     """Three sets of gradients. Used in turn, their signs both hold and flip."""
     rng, shapes = np.random.default_rng(0), [(512, 512), (512,)] * 16
     return [[rng.standard_normal(s, np.float32) for s in shapes] for _ in range(3)]
+
+
+#: Kovasznay's flow: its Reynolds number, its domain, and the points in and around it.
+REYNOLDS, FLOW_BOX, FLOW_POINTS = 40.0, ((-0.5, 1.0), (-0.5, 1.5)), (400, 100)
+
+
+def flow(points: np.ndarray) -> np.ndarray:
+    """Return the exact velocities."""
+    rate = REYNOLDS / 2 - np.hypot(REYNOLDS / 2, 2 * np.pi)
+    size, angle = np.exp(rate * points[:, 0]), 2 * np.pi * points[:, 1]
+    return np.c_[1 - size * np.cos(angle), rate / (2 * np.pi) * size * np.sin(angle)]
+
+
+def flow_points(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Draw points inside the domain, and on its four sides."""
+    inside, edge = (rng.uniform(*np.transpose(FLOW_BOX), (n, 2)) for n in FLOW_POINTS)
+    axis, end = rng.integers(2, size=(2, len(edge)))
+    edge[np.arange(len(edge)), axis] = np.array(FLOW_BOX)[axis, end]
+    return inside, edge
+
+
+def flow_error(velocities: Callable[[np.ndarray], np.ndarray]) -> float:
+    """Return the relative L2 error of a function, on 5,000 points."""
+    points = np.random.default_rng(1).uniform(*np.transpose(FLOW_BOX), (5000, 2))
+    miss = np.asarray(velocities(points)) - flow(points)
+    return float(np.sqrt(np.sum(miss**2) / np.sum(flow(points) ** 2)))

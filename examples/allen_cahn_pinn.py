@@ -8,14 +8,12 @@ It has no closed form, so the reference is a Chebyshev collocation.
 """
 
 import argparse
-import itertools
-import time
 
 import keras
 import numpy as np
 import scipy.integrate
 import tensorflow as tf
-from burgers_pinn import make_network, plot, train
+from burgers_pinn import make_network, plot, printer, train
 
 DIFFUSION = 1e-3
 
@@ -61,7 +59,7 @@ def reference(x, times, degree=512):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--iterations", type=int, default=400)
     parser.add_argument("--points", type=int, default=6000)
     parser.add_argument("--width", type=int, default=20)
     parser.add_argument("--depth", type=int, default=5)
@@ -72,26 +70,22 @@ def main(argv=None):
     places, times = np.linspace(-1, 1, 256), np.linspace(0, 1, 51)
     expected, (x, t) = reference(places, times), np.meshgrid(places, times)
 
-    began = time.perf_counter()
     keras.config.set_floatx("float64")
     keras.config.set_dtype_policy("float64")
     keras.utils.set_random_seed(options.seed)
     network = make_network(options.width, options.depth)
-    rounds = train(
-        network, residual, "LevenbergMarquardt", options.points, options.seed
-    )
-    print("round      loss  relative L2 error  seconds")
-    for number, result in enumerate(itertools.islice(rounds, options.rounds), 1):
-        u = (
-            solution(network, x.reshape(-1, 1), t.reshape(-1, 1))
-            .numpy()
-            .reshape(x.shape)
-        )
-        error = np.linalg.norm(u - expected) / np.linalg.norm(expected)
-        seconds = time.perf_counter() - began
-        print(f"{number:5}{result.loss:10.1e}{error:19.1e}{seconds:9.0f}", flush=True)
-    plot(x, t, u, u - expected, options.output)
-    return error
+
+    def values():
+        u = solution(network, x.reshape(-1, 1), t.reshape(-1, 1))
+        return u.numpy().reshape(x.shape)
+
+    def error():
+        return np.linalg.norm(values() - expected) / np.linalg.norm(expected)
+
+    report = printer(error)
+    train(network, residual, options.iterations, report, options.points, options.seed)
+    plot(x, t, values(), values() - expected, options.output)
+    return error()
 
 
 if __name__ == "__main__":

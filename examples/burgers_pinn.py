@@ -4,13 +4,12 @@
     u(x, 0) = −sin(πx),  u(±1, t) = 0
 
 On fixed points the network fits the equation at them and not between them. So
-each round draws new points, more of them where the residual is large, and calls
-`least_squares` again with the same optimizer, which goes on where it was.
+each iteration gets new points, more of them where the residual is large. A thousand
+take the error to about 1e-6. To go further, later iterations get more.
 """
 
 import argparse
 import functools
-import itertools
 import time
 
 import keras
@@ -21,11 +20,8 @@ import tensorflow as tf
 import tf_optim_extras as toe
 
 VISCOSITY = 0.01 / np.pi
-#: Each method's optimizer, and the iterations in one of its rounds.
-METHODS = {
-    "LevenbergMarquardt": (toe.LevenbergMarquardt, 3),
-    "SSBroyden": (lambda: toe.SSBroyden(tolerance=0), 250),
-}
+#: The points in each of the first iterations, and how many of those there are.
+FEW_POINTS, FIRST_ITERATIONS = 1000, 300
 
 
 def make_network(width, depth):
@@ -58,31 +54,51 @@ def exact(x, t):
 
 
 def draw_points(find_residual, rng, count):
-    """Draw (x, t) with probability proportional to |residual|/mean + 1."""
+    """Draw (x, t) with probability proportional to |residual|/mean + 0.3."""
     x, t = rng.uniform(-1, 1, (20 * count, 1)), rng.uniform(0, 1, (20 * count, 1))
     size = np.abs(find_residual(x, t)).ravel()
-    weight = size / size.mean() + 1
+    weight = size / size.mean() + 0.3
     chosen = rng.choice(len(x), count, replace=False, p=weight / weight.sum())
     return x[chosen], t[chosen]
 
 
-def train(network, residual, method, points, seed):
-    """Run round after round, and yield the `Result` of each."""
-    rng = np.random.default_rng(seed)
-    make_optimizer, iterations = METHODS[method]
-    optimizer = make_optimizer()
+def train(network, residual, iterations, report, points=6000, seed=0):
+    """Fit the equation, and call `report(result)` after every five iterations."""
     equation = functools.partial(residual, network)
     find_residual = tf.function(equation, jit_compile=True)
-    while True:
-        yield toe.least_squares(
-            equation,
-            network,
-            optimizer,
-            args=draw_points(find_residual, rng, points),
-            max_iterations=iterations,
-            fixed_loss=True,
-            verbose=False,
+
+    def new_points(iteration):
+        count = FEW_POINTS if iteration < FIRST_ITERATIONS else points
+        return draw_points(
+            find_residual, np.random.default_rng([seed, iteration]), count
         )
+
+    return toe.least_squares(
+        equation,
+        network,
+        resample=new_points,
+        max_iterations=iterations,
+        callbacks=[report],
+        report_every=5,
+        fixed_loss=True,
+        verbose=False,
+    )
+
+
+def printer(error):
+    """Return a report that prints a line, with the value of `error()`, now and then."""
+    began = time.perf_counter()
+    print("iterations      loss  relative L2 error  seconds")
+
+    def report(result):
+        if result.iterations % 20 == 0:
+            print(
+                f"{result.iterations:10}{result.loss:10.1e}{error():19.1e}"
+                f"{time.perf_counter() - began:9.0f}",
+                flush=True,
+            )
+
+    return report
 
 
 class Grid:
@@ -116,8 +132,7 @@ def plot(x, t, u, error, path):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--method", choices=METHODS, default="LevenbergMarquardt")
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--iterations", type=int, default=400)
     parser.add_argument("--points", type=int, default=6000)
     parser.add_argument("--width", type=int, default=20)
     parser.add_argument("--depth", type=int, default=5)
@@ -125,21 +140,12 @@ def main(argv=None):
     parser.add_argument("--output", default="burgers.png")
     options = parser.parse_args(argv)
 
-    began = time.perf_counter()
     keras.config.set_floatx("float64")
     keras.config.set_dtype_policy("float64")
     keras.utils.set_random_seed(options.seed)
     network, grid = make_network(options.width, options.depth), Grid()
-    rounds = train(network, residual, options.method, options.points, options.seed)
-    iterations = 0
-    print("iterations      loss  relative L2 error  seconds")
-    for result in itertools.islice(rounds, options.rounds):
-        iterations += result.iterations
-        print(
-            f"{iterations:10}{result.loss:10.1e}{grid.error(network):19.1e}"
-            f"{time.perf_counter() - began:9.0f}",
-            flush=True,
-        )
+    report = printer(lambda: grid.error(network))
+    train(network, residual, options.iterations, report, options.points, options.seed)
     u = grid.values(network)
     plot(grid.x, grid.t, u, u - grid.exact, options.output)
     return grid.error(network)

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import sys
 import time
 
 import keras
@@ -14,7 +13,6 @@ import threadpoolctl
 import tf_optim_extras as toe
 from benchmarks import workloads
 from benchmarks.contestants import Contestant, Outcome, tf_losses
-from benchmarks.race import ROOT
 
 
 class _OnFit(Contestant):
@@ -143,28 +141,3 @@ class SciPy(_OnFit):
             callback=stop,
         )
         return Outcome(result.njev, result.nfev, float(np.mean(result.fun**2)))
-
-
-class Burgers(Contestant):
-    """The example's own training. It shows `watch` the error after each round."""
-
-    packages = ("tensorflow", "keras", "scipy", "tf_optim_extras")
-
-    def __init__(self, method, seed):
-        sys.path.append(str(ROOT / "examples"))
-        import burgers_pinn
-
-        keras.config.set_floatx("float64")
-        keras.config.set_dtype_policy("float64")
-        keras.utils.set_random_seed(seed)
-        self.network = burgers_pinn.make_network(width=20, depth=5)
-        self.rounds = burgers_pinn.train(
-            self.network, burgers_pinn.residual, method, 6000, seed
-        )
-        self.grid = burgers_pinn.Grid()
-
-    def run(self, iterations, watch=None):
-        for done, result in enumerate(self.rounds, 1):
-            if watch(self.grid.error(self.network)) or done >= iterations:
-                return Outcome(done, done, result.loss)
-        raise AssertionError("The rounds are endless.")

@@ -9,7 +9,7 @@ def test_a_short_run_approaches_the_reference(example, tmp_path, monkeypatch):
     allen_cahn = example("allen_cahn_pinn")
     reference = allen_cahn.reference
     monkeypatch.setattr(allen_cahn, "reference", lambda *grid: reference(*grid, 192))
-    error = allen_cahn.main(["--rounds", "20", "--points", "1500", "--depth", "3"])
+    error = allen_cahn.main(["--iterations", "80", "--depth", "3"])
     assert error < 1e-2
     assert (tmp_path / "allen_cahn.png").stat().st_size > 10_000
 

@@ -7,9 +7,7 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 @pytest.mark.slow
 def test_a_short_run_approaches_the_exact_solution(example, tmp_path):
-    error = example("burgers_pinn").main(
-        ["--rounds", "22", "--points", "2500", "--depth", "3"]
-    )
+    error = example("burgers_pinn").main(["--iterations", "100", "--depth", "3"])
     assert error < 1e-2
     assert (tmp_path / "burgers.png").stat().st_size > 10_000
 

@@ -10,6 +10,8 @@ from tests.gpu_kernels import assert_runs_on_a_gpu
 from tf_optim_extras.gauss_newton import algebra as algebra_module
 from tf_optim_extras.gauss_newton import systems
 from tf_optim_extras.gauss_newton.algebra import SciPyAlgebra, TensorFlowAlgebra
+from tf_optim_extras.gauss_newton.by_rows import ByRows, Factored
+from tf_optim_extras.gauss_newton.layer_factors import LayerFactors
 from tf_optim_extras.gauss_newton.solver import LeastSquares, LMSolver
 from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem import programs
@@ -25,6 +27,10 @@ ALGEBRAS = pytest.mark.parametrize(
 )
 
 
+def by_rows(algebra, matrix, residuals, probe):
+    return ByRows(algebra, Factored(algebra, [matrix]), residuals, probe)
+
+
 def run(residuals, jacobian, start, box=None):
     def probe(point):
         assert box is None or np.all((box.low <= point) & (point <= box.high))
@@ -35,8 +41,10 @@ def run(residuals, jacobian, start, box=None):
         return Evaluation(point, value, 2 * jacobian(point).T @ r, np.zeros(0))
 
     def linearise(at, fine):
-        r = residuals(at.point)
-        return systems.of_jacobian(SciPyAlgebra(), jacobian(at.point), r, probe, fine)
+        r, matrix = residuals(at.point), jacobian(at.point)
+        if len(at.point) > max(len(r), systems.MOST_FOR_QR):
+            return by_rows(SciPyAlgebra(), matrix, r, probe)
+        return systems.of_jacobian(SciPyAlgebra(), matrix, r, probe, fine)
 
     solver, start = LMSolver(), np.array(start, float)
     problem = LeastSquares(
@@ -98,7 +106,7 @@ def test_units_change_no_step(fit):
         (systems.ByQR, []),
         (systems.ByColumns, [False]),
         (systems.ByColumns, [True]),
-        (systems.ByRows, []),
+        (by_rows, []),
     ],
 )
 @pytest.mark.parametrize("free", [None, np.array([1.0, 0, 1, 1, 0])])
@@ -143,6 +151,9 @@ def test_tensorflows_algebra_is_made_of_gpu_ops(monkeypatch):
             algebra.cholesky_solve(algebra.cholesky(gram, vector), vector),
             algebra.cholesky_by_qr(algebra.triangle(matrix), vector),
             algebra.damped_qr(matrix, 0.5),
+            algebra.joined([matrix, LayerFactors(matrix[:, None], matrix[:, None])]),
+            algebra.row_products(algebra.product(matrix, matrix, True), matrix),
+            algebra.gram_of_layers([[(matrix, matrix)] * 2], gram),
         )
 
     traced = programs.trace(everything, tf.TensorSpec([20, 20], tf.float64))

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_optim_extras as toe
 from tests.helpers import small_data, small_model
 from tf_optim_extras.gauss_newton import planning
-from tf_optim_extras.gauss_newton.linearisation import jacobian_part
+from tf_optim_extras.gauss_newton.linearisation import Linearisation
 from tf_optim_extras.gauss_newton.planning import plan_jacobian
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import ResidualObjective
@@ -50,7 +50,7 @@ CASES = {
     "flattened": (lambda m, x, y: tf.reshape(m(x) * x, [-1]), ["rows"]),
     "transposed": (lambda m, x, y: tf.transpose(m(x) * x), ["columns"]),
     "coupled": (lambda m, x, y: tf.cumsum(m(x) - y), ["columns"]),
-    "one odd row": (first_row_apart, ["columns"]),
+    "one odd row": (first_row_apart, ["rows"]),
     "masked": (lambda m, x, y: tf.boolean_mask(m(x), y > -0.9), ["columns"]),
     "blocks": (
         lambda m, x, y: {"a": m(x) - y, "b": tf.reduce_mean(m(x)), "c": y},
@@ -66,14 +66,11 @@ def test_the_jacobian_matches_central_differences(case):
     layout, args = Layout(model.weights), tuple(map(tf.constant, small_data(24)))
     objective = ResidualObjective(lambda *a: write(model, *a), layout, args)
     problem = Problem(objective, jit_compile=False)
-    plan = plan_jacobian(problem, 2**31)
+    point = layout.read()
+    plan = plan_jacobian(problem, 2**31, at=point.numpy())
     assert [block.mode.kind for block in plan.blocks] == kinds
 
-    point = layout.read()
-    rows, ones = [plan.rows], np.ones(plan.rows)
-    shapes = point.shape, rows, rows, []
-    part = problem.derived(jacobian_part, *shapes, settings=(plan.blocks,))
-    found, _ = part(point, ones, ones, 0.0)
+    (found,) = Linearisation(problem, plan, 2**31).automatic_parts(point.numpy())
 
     def residuals(shift):
         layout.write(point + shift)

@@ -135,5 +135,6 @@ def test_classes_on_another_axis_and_labels_that_are_counts():
         return tf.reduce_mean(tf.reduce_sum(terms, 1)) + sum(model.losses)
 
     assert result.success
-    assert result.iterations < 15
+    # Rounding decides how many more steps polish the weights.
+    assert result.history["loss"][11] == pytest.approx(result.loss, rel=1e-14)
     assert result.loss == pytest.approx(toe.minimize(written_out, model).loss, rel=1e-9)

@@ -70,6 +70,16 @@ def test_a_weighted_forward_problem(dde, train, method, tmp_path, capsys):
 
 
 @slow
+def test_samples_of_the_points(dde, train):
+    model, optimizer = poisson(dde), toe.LevenbergMarquardt(rows=12)
+    result = train(model, optimizer, max_iterations=150, verbose=False)
+    assert result.status == "max_iterations"
+    assert result.loss == pytest.approx(sum(model.train_state.loss_train))
+    x = np.linspace(0, 1, 33)[:, None]
+    np.testing.assert_allclose(model.predict(x), solution(x), atol=1e-4)
+
+
+@slow
 @pytest.mark.parametrize("method", [toe.SSBroyden, toe.LevenbergMarquardt])
 def test_an_inverse_problem_within_bounds(dde, train, method, tmp_path):
     x, coefficient = np.linspace(0.1, 0.9, 9)[:, None], dde.Variable(0.5, "float64")

@@ -153,7 +153,7 @@ class _Driver:
     def __init__(self, run: Run, options: Options, budget: int) -> None:
         self.run, self._target, self._adapt = run, options.target_loss, options.adapt
         self._resample = options.resample
-        #: Whether the last loss is that of a sample, or of points that were just fitted.
+        #: Whether the last loss is a sample's, or that of points that were just fitted.
         self._is_estimate = self._is_used = False
         #: The iteration from which an estimate may ask for the loss of all rows again.
         self._next_look = 0
@@ -198,10 +198,20 @@ class _Driver:
         """Go on from the weights as they are, until the call has `goal` iterations."""
         if self._resample is None or self.iterations >= goal:
             self._adapting_to(goal, bar)
-            return
+        else:
+            self._resampling_to(goal, bar, self._resample)
+        if self._is_estimate:
+            self._run_to(self.iterations, None)
+
+    def _resampling_to(
+        self,
+        goal: int,
+        bar: keras.utils.Progbar | None,
+        resample: Callable[[Problem, int], bool],
+    ) -> None:
         while self.iterations < goal:
             before, self._is_used = self.iterations, False
-            if self._resample(self.run.problem, before):
+            if resample(self.run.problem, before):
                 self._chunks.renew()
             self._adapting_to(before + 1, None)
             self._is_used = self.iterations > before
@@ -268,8 +278,8 @@ class _Driver:
     def _advance(self, budget: int) -> None:
         """Run a chunk, and test the point if the solver can do no more there."""
         has_row = self._run_chunk(budget).iterations > 0
-        if self._is_estimate:
-            self._look_at_all_rows(is_last=budget <= 1)
+        if self._is_estimate and self.last.loss <= self._target and self._may_look():
+            self._restart_at(self.run.store.state.point)
         lacks_slopes = self.last.status in (Status.NON_FINITE, Status.INFINITE_JACOBIAN)
         if lacks_slopes and math.isfinite(self.last.loss):
             self._try_differences()
@@ -292,17 +302,12 @@ class _Driver:
             self._record(np.array([[self.last.loss, *at.terms]]), replace=has_row)
             has_row = True
 
-    def _look_at_all_rows(self, is_last: bool) -> None:
-        """Replace an estimate of the loss, if it would be reported or end the run."""
-        run = self.run
-        may_arrive = (
-            self.last.loss <= self._target and self.iterations >= self._next_look
-        )
-        if is_last or may_arrive:
-            self._next_look = self.iterations + run.epoch // 4
-            self._restart_at(run.store.state.point)
-            row = [self.last.loss, *run.store.state.terms]
-            self._record(np.array([row]), replace=True)
+    def _may_look(self) -> bool:
+        """Whether to evaluate all rows. That must not take most of the time."""
+        if self.iterations < self._next_look:
+            return False
+        self._next_look = self.iterations + self.run.epoch // 4
+        return True
 
     def _examine(self) -> Evaluation | None:
         """Test the point, and return any new one to go on from or to end at."""
@@ -342,8 +347,11 @@ class _Driver:
         self.last, rows = self._chunks.run(budget)
         self._shown = self.run.solver.ends_on_its_point
         self._evaluations += self.last.evaluations
-        if self.run.solver.estimates:
-            self._is_estimate = self.last.iterations > 0
+        was_estimate = self._is_estimate
+        self._is_estimate = self.run.solver.estimates and self.last.iterations > 0
+        if was_estimate and not self._is_estimate:
+            terms = self.run.store.read().terms
+            self._record(np.array([[self.last.loss, *terms]]), replace=True)
         self._record(rows)
         return self.last
 

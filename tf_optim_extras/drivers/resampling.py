@@ -10,7 +10,7 @@ from tf_optim_extras.problem.problem import Problem
 
 
 class Resampler:
-    """Calls the user's function once for each iteration, numbered as the optimizer's."""
+    """Calls the user's function once for each iteration, by the optimizer's count."""
 
     def __init__(
         self, function: Callable[[int], Sequence[Nest]], optimizer: object

@@ -55,7 +55,7 @@ class Algebra(Protocol):
         """Return AᵀA or AAᵀ, plus `add_to`, which is used up. One triangle counts."""
 
     def gram_of_layers(self, layers: Sequence[Uses], add_to: Matrix) -> Matrix:
-        """Add JJᵀ = Σ (AAᵀ) ∘ (DDᵀ), over each layer's pairs of uses, as `gram` does."""
+        """Add JJᵀ = Σ (AAᵀ) ∘ (DDᵀ), over layers and pairs of uses, as `gram` does."""
 
     def diagonal(self, symmetric: Matrix) -> np.ndarray:
         """Return the diagonal of a result of `gram`."""

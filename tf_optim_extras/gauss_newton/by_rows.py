@@ -71,7 +71,10 @@ class Factored:
                 plain.append(piece)
                 places.append(np.arange(columns.start, columns.stop))
         if not plain:  # BLAS takes no empty matrix, and a column of zeros adds nothing.
-            plain, places = [tf.zeros([len(pieces[0][0]), 1], tf.float64)], [[0]]
+            plain, places = (
+                [tf.zeros([len(pieces[0][0]), 1], tf.float64)],
+                [np.arange(1)],
+            )
         self._matrix, self._places = algebra.joined(plain), np.concatenate(places)
 
     def times(self, step: Vector) -> Vector:

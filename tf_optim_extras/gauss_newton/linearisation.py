@@ -38,6 +38,7 @@ class Linearisation:
         self._problem, self.plan, self._max_bytes = problem, plan, max_bytes
         self._algebra = algebra.algebra_for(problem.layout.variables[0])
         self._ridge = cast(GaussNewtonObjective, problem.objective).ridge
+        self.has_penalty = self._ridge is not None
         self._box = problem.box and problem.box.on_host()
         self._programs: dict[Hashable, Callable[..., list[tf.Tensor]]] = {}
 

@@ -13,7 +13,7 @@ from tf_optim_extras.gauss_newton.at_once import linearisation_of
 from tf_optim_extras.gauss_newton.keras_model import ModelOutputs
 from tf_optim_extras.gauss_newton.planning import is_network
 from tf_optim_extras.gauss_newton.sampled_solver import SampledSolver, Samples
-from tf_optim_extras.gauss_newton.sampling import Sampler, plan_sample
+from tf_optim_extras.gauss_newton.sampling import Sampler
 from tf_optim_extras.gauss_newton.solver import LeastSquares, LMSolver, LMState, Memory
 from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem.bounds import box_of, require_only_bounds
@@ -22,7 +22,7 @@ from tf_optim_extras.problem.objective import Objective
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import ResidualObjective
 from tf_optim_extras.solver.optimizer import SolverOptimizer
-from tf_optim_extras.solver.protocol import BadRow, Run, Task
+from tf_optim_extras.solver.protocol import BadRow, Run, Solver, Task
 from tf_optim_extras.solver.statuses import Status
 from tf_optim_extras.variables import Layout
 
@@ -36,7 +36,7 @@ NEEDS_RESIDUALS = (
 _MAX_MATRIX_BYTES = 2**31
 
 
-class _Settings(NamedTuple):
+class _Choices(NamedTuple):
     tolerance: float = 0.0
     loss_tolerance: float = 0.0
     max_matrix_bytes: int = _MAX_MATRIX_BYTES
@@ -49,8 +49,8 @@ class LevenbergMarquardt(SolverOptimizer):
     """Damped Gauss-Newton steps, for `least_squares` and `fit_full_batch`.
 
     Each iteration takes the Jacobian J of the residuals r, solves
-    (JᵀJ + λD²)v = −Jᵀr, and corrects v for the residuals' curvature. A second call goes on
-    with the damping λ that the first one reached.
+    (JᵀJ + λD²)v = −Jᵀr, and corrects v for the residuals' curvature. A second call
+    goes on with the damping λ that the first one reached.
 
     It uses all the data where that is quick. By default such a run ends when the
     predicted decrease is within rounding, which does not depend on the problem's
@@ -135,7 +135,7 @@ class LevenbergMarquardt(SolverOptimizer):
             self._commit(Memory.blank(self._parts.layout.size), 0)
 
     def get_config(self) -> Config:
-        return {name: getattr(self, name) for name in ("name", *_Settings._fields)}
+        return {name: getattr(self, name) for name in ("name", *_Choices._fields)}
 
 
 class UnsavedLevenbergMarquardt:
@@ -179,10 +179,10 @@ def _start(task: Task, layout: Layout, optimizer: LevenbergMarquardt | None) -> 
             raise ValueError(NEEDS_RESIDUALS)
         return in_batches_if_large(made, box_of(layout, task.bounds))
 
-    def settings() -> _Settings:
+    def settings() -> _Choices:
         if optimizer is None:
-            return _Settings()
-        return _Settings(*(getattr(optimizer, name) for name in _Settings._fields))
+            return _Choices()
+        return _Choices(*(getattr(optimizer, name) for name in _Choices._fields))
 
     def commit(iterations: int) -> None:
         if optimizer is not None:
@@ -195,7 +195,7 @@ def _start(task: Task, layout: Layout, optimizer: LevenbergMarquardt | None) -> 
         return None
 
     saved = None if optimizer is None else optimizer._memory()
-    store = _HostState(LMSolver().init(np.zeros(layout.size)), saved)
+    store = _HostState(LMState.at(np.zeros(layout.size)), saved)
     with task._replace(objective=objective).posed(layout) as problem:
         run = Run(
             "LevenbergMarquardt",
@@ -211,19 +211,17 @@ def _start(task: Task, layout: Layout, optimizer: LevenbergMarquardt | None) -> 
 
 
 def _prepared(
-    problem: Problem, settings: _Settings, is_resampled: bool
-) -> tuple[LMSolver, LeastSquares | Samples]:
+    problem: Problem, settings: _Choices, is_resampled: bool
+) -> tuple[Solver, LeastSquares | Samples]:
     """Choose between all rows and samples. New arguments are a sample too."""
     limit = settings.max_matrix_bytes
-    if (plan := plan_sample(problem, settings.rows, limit)) is not None:
-        sampler = Sampler(problem, plan, settings.seed)
-        return SampledSolver(settings.tolerance), Samples(
-            problem, lambda number: _view(sampler(number), limit), plan.epoch
-        )
-    view = _view(problem, limit)
-    if is_resampled and view.is_network and not os.environ.get("PLAIN"):
-        return SampledSolver(settings.tolerance), Samples(problem, lambda _: view)
-    return LMSolver(settings.tolerance, settings.loss_tolerance), view
+    sampler = Sampler(problem, settings.rows, settings.seed, limit)
+    if not sampler.is_needed:
+        view = _view(problem, limit)
+        if not (is_resampled and view.is_network):
+            return LMSolver(settings.tolerance, settings.loss_tolerance), view
+    samples = Samples(problem, lambda n: _view(sampler(n), limit), sampler.epoch)
+    return SampledSolver(settings.tolerance), samples
 
 
 def _view(problem: Problem, max_bytes: int) -> LeastSquares:
@@ -236,7 +234,5 @@ def _view(problem: Problem, max_bytes: int) -> LeastSquares:
         problem.epsilon,
         linearise.plan.rows,
         is_network(problem, linearise.plan.rows),
+        linearise.has_penalty,
     )
-
-
-import os

@@ -69,13 +69,13 @@ class _Structure(NamedTuple):
     is_guess: bool = False
 
 
-def survey(problem: Problem) -> Survey:
+def survey(problem: Problem, max_bytes: int) -> Survey:
     """Return the survey that is kept with the trace. The weights stay as they were."""
-    known = problem.trace.notes.get("survey")
+    known = problem.trace.notes.get(key := ("survey", max_bytes))
     # Without a graph to look at, the sizes may vary too.
     if known is None or known.varying or problem.mode == "eager":
         with _weights_kept(problem) as start:
-            known = problem.trace.notes["survey"] = _survey(problem, start)
+            known = problem.trace.notes[key] = _survey(problem, start, max_bytes)
     return known
 
 
@@ -97,7 +97,7 @@ def plan_jacobian(
     gradient. So layer factors are first taken on trust, which saves tracing them twice.
     With `at`, each mode is verified anew at that point.
     """
-    known, found = problem.trace.notes.get("jacobian"), survey(problem)
+    known, found = problem.trace.notes.get("jacobian"), survey(problem, max_bytes)
     if known is None or known.survey != found or at is not None:
         with _weights_kept(problem) as start:
             new = _learn(problem, found, start, max_bytes, at)
@@ -188,7 +188,7 @@ def _divide(
     return JacobianPlan(tuple(blocks), parts, normal, sharded, known.is_guess)
 
 
-def _survey(problem: Problem, start: tf.Tensor) -> Survey:
+def _survey(problem: Problem, start: tf.Tensor, max_bytes: int) -> Survey:
     objective, unknowns = (
         cast(GaussNewtonObjective, problem.objective),
         problem.layout.size,
@@ -207,14 +207,18 @@ def _survey(problem: Problem, start: tf.Tensor) -> Survey:
     if objective.rows_only:
         leaders = [0] * len(sizes)
     found = Survey(sizes, rows, bool(varying), leaders, unknowns)
-    modes = _guesses(problem, found)
+    modes = [mode for mode in _guesses(problem, found) if mode is not None]
     # It takes a trace, and for a small J the number of unknowns is near enough.
-    if None not in modes and 8 * min(sum(sizes), unknowns) * unknowns > WHOLE_BYTES / 4:
+    is_large = 8 * min(sum(sizes), unknowns) * unknowns > min(
+        WHOLE_BYTES / 4, max_bytes
+    )
+    if is_large and len(modes) == len(sizes):
         with contextlib.suppress(Exception):  # Then the modes are tried in turn.
             blocks = tuple(map(BlockPlan, modes, sizes, sizes))
             shapes = _run(problem, _piece_shapes, (blocks,), [start])[0]
             box = problem.box and problem.box.on_host()
-            found = found._replace(breadth=int(sum(by_rows.breadths(shapes, box))))
+            breadths = by_rows.breadths([shape.tolist() for shape in shapes], box)
+            found = found._replace(breadth=sum(breadths))
     return found
 
 
@@ -341,9 +345,7 @@ def _warn_if_slow(known: _Structure, unknowns: int) -> None:
 def _shapes(
     objective: GaussNewtonObjective, point: tf.Tensor, args: Args
 ) -> list[tf.Tensor]:
-    """Return each block's size, each tensor's rows, how many sizes can vary, and which
-    tensors each block reads.
-    """
+    """Return the first three fields of `Survey`, and what tensors each block reads."""
 
     def share(args: Args) -> list[tf.Tensor]:
         slopes, tensors = objective.expand(args).slopes, row_tensors(args)

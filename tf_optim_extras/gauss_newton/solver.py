@@ -31,10 +31,10 @@ _FOR_CURVE_FITS = Effort(corrections=12, secants=1, misses=0)
 # A curve fit's step is refused if its first correction is over this share of it.
 _MOST_ACCELERATION = 0.5
 _FIRST_DAMPING = 1e-2
-# Damping beyond this leaves no step.
-_MOST_DAMPING = 1e40
-# A damping within this factor of one that failed is likely to fail too.
-_NEAR_UNRESOLVED = 3.0
+#: Damping beyond this leaves no step.
+MOST_DAMPING = 1e40
+#: A damping within this factor of one that failed is likely to fail too.
+NEAR_UNRESOLVED = 3.0
 # With the first damping, this keeps a first step to a tenth of each unknown.
 _CAUTION = 50.0
 # How far from the rest a weight's column or size must be to get its own scale.
@@ -58,6 +58,7 @@ class LeastSquares(NamedTuple):
     rows: int  # The number of residuals.
     #: Whether the unknowns are a network's weights, and not each in its own unit.
     is_network: bool = False
+    has_penalty: bool = False  # An L2 regulariser.
 
 
 class Memory(NamedTuple):
@@ -100,8 +101,12 @@ class LMState(NamedTuple):
     iterations: int = 0
     evaluations: int = 0
     evidence: Evidence | None = None
-    #: For `sampled_solver`: the last state whose loss was finite on all rows.
-    last_sound: "LMState | None" = None
+
+    @classmethod
+    def at(cls, point: tf.Tensor) -> "LMState":
+        """Return the state of a new run."""
+        start = np.asarray(point, np.float64)
+        return cls(start, math.nan, start, np.zeros(0), Memory.blank(len(start)))
 
 
 @dataclass(frozen=True)
@@ -113,19 +118,15 @@ class LMSolver(Solver[LeastSquares, LMState]):
     compiles = False
 
     def init(self, point: tf.Tensor) -> LMState:
-        start = np.asarray(point, np.float64)
-        return LMState(start, math.nan, start, np.zeros(0), Memory.blank(len(start)))
+        return LMState.at(point)
 
     def step(self, problem: LeastSquares, state: LMState) -> tuple[LMState, Vector]:
         with np.errstate(all="ignore"):
             if state.status == Status.UNEVALUATED:
-                at, spent = problem.evaluate(state.point), state.evaluations + 1
-                state = state._replace(
-                    **at._asdict(), status=Status.RUNNING, evaluations=spent
-                )
+                state = evaluated(problem.evaluate, state)
             else:
                 state = self._iterate(problem, state)
-            return self._judged(problem, state), state.terms
+            return judged(state, problem.box, self.tolerance), state.terms
 
     def evidence(self, state: LMState) -> Evidence | None:
         return state.evidence
@@ -134,7 +135,7 @@ class LMSolver(Solver[LeastSquares, LMState]):
         """Move to a lower point, or find why there is none."""
         at, memory = Evaluation(*state[:4]), state.memory
         damping = memory.damping if memory.damping > 0 else _FIRST_DAMPING
-        system = problem.linearise(at, damping < _NEAR_UNRESOLVED * memory.unresolved)
+        system = problem.linearise(at, damping < NEAR_UNRESOLVED * memory.unresolved)
         memory = memory.seeing(system.norms, at.point)
         scale = shared_scale if problem.is_network else _own_scales
         search = _DampingSearch(problem, system, at, memory)
@@ -172,14 +173,21 @@ class LMSolver(Solver[LeastSquares, LMState]):
             iterations=state.iterations + 1,
         )
 
-    def _judged(self, problem: LeastSquares, state: LMState) -> LMState:
-        """Fill in the gradient norm, and apply the tests that need no linear model."""
-        if not math.isfinite(state.value + state.gradient.sum()):
-            return state._replace(status=Status.NON_FINITE, gradient_norm=math.inf)
-        norm = np.abs(free_gradient(problem.box, Evaluation(*state[:4]))).max()
-        small = self.tolerance > 0 and norm <= self.tolerance
-        status = Status.SMALL_GRADIENT if small else state.status
-        return state._replace(status=status, gradient_norm=norm)
+
+def evaluated(evaluate: Callable[[Vector], Evaluation], state: LMState) -> LMState:
+    """Answer the status `UNEVALUATED`."""
+    at, spent = evaluate(state.point), state.evaluations + 1
+    return state._replace(**at._asdict(), status=Status.RUNNING, evaluations=spent)
+
+
+def judged(state: LMState, box: Box | None, tolerance: float) -> LMState:
+    """Fill in the gradient norm, and apply the tests that need no linear model."""
+    if not math.isfinite(state.value + state.gradient.sum()):
+        return state._replace(status=Status.NON_FINITE, gradient_norm=math.inf)
+    norm = np.abs(free_gradient(box, Evaluation(*state[:4]))).max()
+    small = tolerance > 0 and norm <= tolerance
+    status = Status.SMALL_GRADIENT if small else state.status
+    return state._replace(status=status, gradient_norm=norm)
 
 
 class _DampingSearch:
@@ -232,7 +240,7 @@ class _DampingSearch:
                 return self._polish(step) if self.flat else None
             if step.predicted > 0 and (found := self._try(steps, step, sweep)):
                 return found
-            if damping > _MOST_DAMPING:
+            if damping > MOST_DAMPING:
                 return None
             damping *= 10 if sweep else growth
             growth, is_first = min(2 * growth, 16.0), False

@@ -85,7 +85,7 @@ class Arguments:
     def lengths(self) -> list[int]:
         """The first axes of those that are fed, found without converting them."""
         shapes = (getattr(leaf, "shape", ()) for leaf in self._leaves if _is_fed(leaf))
-        return [shape[0] for shape in shapes if len(shape) and shape[0]]
+        return [length for shape in shapes for length in shape[:1] if length]
 
     def not_numbers(self) -> list[str]:
         """Name the arrays of dates, text or other objects, with their dtypes."""

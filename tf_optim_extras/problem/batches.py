@@ -67,6 +67,10 @@ class SplitLoss:
         self._layout = Layout(model.trainable_variables)
         self._box = box_of(self._layout, bounds)
         keras_loss.whole_loss(model, data.cut(0, self.batch_size))  # Builds it.
+        self._precision = max(
+            keras_loss.precision(model, data.cut(0, self.batch_size)),
+            self._layout.epsilon,
+        )
         # Away from the start, where zero weights can make all rows alike.
         elsewhere = nudged(self._layout.read())
         #: `summed` and `totals` are those of `keras_loss.share`.
@@ -171,8 +175,7 @@ class SplitLoss:
         ]
         other = others[np.argmax(abs(own.sum() - others))]
         gap = abs(own.sum() - other)
-        precision = max(epsilon(keras.config.floatx()), self._layout.epsilon)
-        limit = _ROUNDINGS * precision * abs(own).sum()
+        limit = _ROUNDINGS * self._precision * abs(own).sum()
         if not gap <= limit:
             limit += self._rounding(own, point)
         if not gap <= limit:

@@ -14,6 +14,7 @@ from tf_optim_extras._types import Concrete, Nest
 from tf_optim_extras.data import Data
 from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem import programs
+from tf_optim_extras.tensors import epsilon
 
 
 def whole_loss(model: keras.Model, data: Data, prediction: Nest = None) -> tf.Tensor:
@@ -28,6 +29,19 @@ def whole_loss(model: keras.Model, data: Data, prediction: Nest = None) -> tf.Te
     loss = model.compute_loss(data.x, data.y, prediction, data.sample_weight, **options)
     # A loss with `reduction=None` is averaged by the metric that reports it.
     return tf.reduce_mean(loss) if len(getattr(loss, "shape", ())) else loss
+
+
+def precision(model: keras.Model, batch: Data) -> float:
+    """Return the epsilon of the losses. Each keeps the float type of its making."""
+    dtypes = [keras.config.floatx()]
+
+    def note(loss: keras.Loss, *arguments: Nest) -> tf.Tensor:
+        dtypes.append(loss.dtype)
+        return loss(*arguments)
+
+    with _internals.compiled_losses_through(model, note):
+        whole_loss(model, batch)
+    return max(map(epsilon, dtypes))
 
 
 def per_batch(model: keras.Model, function: Callable[..., Nest]) -> Callable[..., Nest]:

@@ -21,7 +21,7 @@ _MOST_ROWS, _MOST_UNKNOWNS = 8 * rows.BATCH, 1000
 def in_batches_if_large(
     objective: ResidualObjective, box: Box | None
 ) -> ResidualObjective:
-    """Return an objective that takes its longest table in batches, if it needs and can."""
+    """Return one that takes the longest table in batches, if that helps and works."""
     layout = objective.layout
     if layout.size <= _MOST_UNKNOWNS or objective.strategy is not None:
         return objective

@@ -81,9 +81,9 @@ def tables_of(
 class Batches:
     """Equal batches that cover a table. The last is filled up with its last row."""
 
-    def __init__(self, args: Args, length: int, most: int = BATCH) -> None:
+    def __init__(self, args: Args, length: int, most: int | None = None) -> None:
         self._args, self._length = args, length
-        self.count = -(-length // most)
+        self.count = -(-length // (most or BATCH))
         self.size = -(-length // self.count)
 
     def __getitem__(self, index: tf.Tensor | int) -> Args:
@@ -93,7 +93,7 @@ class Batches:
         return take(self._args, {self._length: tf.minimum(rows, self._length - 1)})
 
     def joined(self, function: Callable[[Args], Nest], first: Nest) -> Nest:
-        """Join the rows that `function` gives for each batch. `first` has the first's."""
+        """Join the rows that `function` gives, of which `first` has batch 0's."""
         if self.count == 1:
             return first
         others = tf.map_fn(
