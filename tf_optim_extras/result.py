@@ -25,7 +25,8 @@ class Result:
         iterations: accepted steps.
         evaluations: times that the loss and its gradient were computed.
         history: lists by name. `"loss"` and named loss terms have one entry
-            per iteration, and validation metrics one per epoch.
+            per iteration, and validation metrics one per epoch. Where
+            `LevenbergMarquardt` draws samples, most entries are estimates.
 
     Example:
 

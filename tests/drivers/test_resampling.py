@@ -76,6 +76,16 @@ def test_only_points_that_were_not_fitted_can_meet_a_target(make):
     assert result.loss <= 1e-3
 
 
+@slow
+def test_a_tfp_solver_gets_new_points_too():
+    case = Case()
+    before = case.loss_on(2)
+    result = case.run(toe.LBFGSOptimizer(), max_iterations=3)
+    assert case.numbers == [0, 1, 2]
+    assert result.loss == pytest.approx(case.loss_on(2))
+    assert result.loss < before
+
+
 def test_a_curve_follows_data_of_changing_length():
     slope = tf.Variable(0.0, dtype="float64")
 

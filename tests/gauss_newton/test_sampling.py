@@ -156,6 +156,16 @@ def test_a_regularised_classifier_nears_the_minimum_of_all_rows(loss):
 
 
 @slow
+def test_the_constant_in_poissons_loss_does_not_slow_the_run():
+    model, rates = network(), np.exp(5 + Y)
+    model.layers[-1].activation = keras.activations.exponential
+    model.layers[-1].bias.assign([5.0])
+    model.compile(toe.LevenbergMarquardt(rows=150), "poisson")
+    assert toe.fit_full_batch(model, X, rates, max_iterations=60, **GRAPH).loss < -500
+    np.testing.assert_allclose(model(X), rates, rtol=1e-2)
+
+
+@slow
 def test_the_noise_of_a_sample_is_not_fitted():
     """Whole steps would leave an error near that of the noise."""
     x, y = small_data(6000)

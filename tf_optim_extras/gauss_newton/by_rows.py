@@ -140,6 +140,7 @@ class ByRows:
     ) -> None:
         self._algebra, self._jacobian, self._ridge = algebra, jacobian, ridge
         self.residuals, self.probe = residuals, probe
+        self.squares = np.sum(residuals**2)
         self.norms = np.sqrt(
             jacobian.column_squares() + (0 if ridge is None else ridge)
         )

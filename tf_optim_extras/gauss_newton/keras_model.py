@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras import _internals
-from tf_optim_extras._types import Args, Nest
+from tf_optim_extras._types import Args, Nest, VariableBounds
 from tf_optim_extras.data import Data
 from tf_optim_extras.gauss_newton.loss_curvature import Head
 from tf_optim_extras.operations import scalar
@@ -77,7 +77,9 @@ class ModelOutputs(GaussNewtonObjective):
         batch_size: int,
         split: SplitLoss | None,
         layout: Layout,
+        bounds: VariableBounds | None = None,
     ) -> None:
+        self._bounds = bounds
         _require_plain(model, data)
         self._model, self._rows = model, min(batch_size, BATCH)
         self.batch_size = batch_size if batch_size < data.rows else None
@@ -122,7 +124,9 @@ class ModelOutputs(GaussNewtonObjective):
         data = self.args[0]
         rows = np.random.default_rng(0).permutation(data.rows)[:_SPLIT_ROWS]
         try:
-            split = SplitLoss(self._model, data.take(rows), -(-len(rows) // 2))
+            split = SplitLoss(
+                self._model, data.take(rows), -(-len(rows) // 2), bounds=self._bounds
+            )
         except (ValueError, tf.errors.OpError):  # The loss couples the rows.
             return False
         self._summed = split.summed

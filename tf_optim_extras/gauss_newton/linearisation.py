@@ -213,7 +213,10 @@ class Linearisation:
             return value.numpy(), gradient.numpy()
 
         ridge = 0.0 if self._ridge is None else self._ridge
-        system = NormalEquations(self._algebra, gram, at.gradient / 2, probe, ridge)
+        both = squares + np.sum(ridge * at.point**2)
+        system = NormalEquations(
+            self._algebra, gram, at.gradient / 2, both, probe, ridge
+        )
         return system, product, squares
 
 

@@ -174,7 +174,7 @@ class _HostState:
 def _start(task: Task, layout: Layout, optimizer: LevenbergMarquardt | None) -> Run:
     def objective(layout: Layout) -> Objective:
         if task.training:
-            return ModelOutputs(*task.training, layout)
+            return ModelOutputs(*task.training, layout, task.bounds)
         if not isinstance(made := task.objective(layout), ResidualObjective):
             raise ValueError(NEEDS_RESIDUALS)
         return in_batches_if_large(made, box_of(layout, task.bounds))

@@ -210,7 +210,7 @@ def _survey(problem: Problem, start: tf.Tensor, max_bytes: int) -> Survey:
     modes = [mode for mode in _guesses(problem, found) if mode is not None]
     # It takes a trace, and for a small J the number of unknowns is near enough.
     is_large = 8 * min(sum(sizes), unknowns) * unknowns > min(
-        WHOLE_BYTES / 4, max_bytes
+        WHOLE_BYTES / 2, max_bytes
     )
     if is_large and len(modes) == len(sizes):
         with contextlib.suppress(Exception):  # Then the modes are tried in turn.

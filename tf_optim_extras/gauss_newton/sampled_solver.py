@@ -111,7 +111,8 @@ def _iterate(sample: LeastSquares, state: LMState) -> LMState:
     system = sample.linearise(at, memory.damping < NEAR_UNRESOLVED * memory.unresolved)
     if not math.isfinite(system.norms.sum()):
         return state._replace(status=Status.INFINITE_JACOBIAN)
-    size = abs(at.value)
+    # A loss such as Poisson's has a constant, which says nothing of the misfit.
+    size = min(max(abs(at.value), system.squares / 100), system.squares)
     memory = _watching(memory.seeing(system.norms, at.point), size)
     stride = min(_PATIENCE / memory.idle, _LONGEST_STRIDE)
     share = _PENALISED_FLOOR if sample.has_penalty else _FLOOR * stride

@@ -57,7 +57,9 @@ class Sampler:
                 "one row alone."
             )
         saved = _work(size, survey, unknowns) - _work(_EARLY_SAMPLE, survey, unknowns)
-        self._starts_small = wanted is None and saved > _QUICK / 25
+        self._starts_small = (
+            wanted is None and size >= 2 * _EARLY_SAMPLE and saved > _QUICK / 25
+        )
 
     @property
     def is_needed(self) -> bool:

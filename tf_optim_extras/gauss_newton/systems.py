@@ -33,6 +33,7 @@ class System(Protocol):
     """What the iteration needs of a linear model."""
 
     residuals: Vector  # r, in the system's own form.
+    squares: float  # ‖r‖², with any penalty.
     norms: Vector  # Of J's columns.
     least_damping: float
     probe: Probe
@@ -63,11 +64,12 @@ class NormalEquations:
         algebra: Algebra,
         gram: Matrix,
         residuals: Vector,
+        squares: float,
         probe: Probe,
         ridge: Vector | float = 0.0,
     ) -> None:
         self._algebra, self._gram, self._ridge = algebra, gram, ridge
-        self.residuals, self.probe = residuals, probe
+        self.residuals, self.squares, self.probe = residuals, squares, probe
         self.norms = np.sqrt(algebra.diagonal(gram) + ridge)
 
     def image(self, step: Vector) -> Vector:
@@ -99,7 +101,7 @@ class _WholeJacobian:
     ) -> None:
         self._algebra, self._jacobian = algebra, jacobian
         self.residuals, self.probe = residuals, probe
-        self.norms = self._column_norms()
+        self.squares, self.norms = np.sum(residuals**2), self._column_norms()
 
     def _column_norms(self) -> Vector:
         return self._algebra.column_norms(self._jacobian)
