@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Self
@@ -36,8 +37,10 @@ class Rprop(ResumableOptimizer):
     step_min = property(attrgetter("_sizes.step_min"))
     step_max = property(attrgetter("_sizes.step_max"))
 
-    #: Whether it has warned of mini-batches, and the id of the data that it saw last.
-    _has_warned, _seen_data = False, 0
+    #: Whether it has warned of mini-batches.
+    _has_warned = False
+    #: The data that it saw last. A new `fit`'s may have the id of a former one's.
+    _seen_data: weakref.ref[object] | None = None
 
     def __init__(
         self,
@@ -115,10 +118,10 @@ class Rprop(ResumableOptimizer):
 
     def _look_at_batches(self, _: tf.distribute.Strategy | None = None) -> None:
         fit = None if self._has_warned else _internals.data_of_fit()
-        if fit is None or id(fit[0]) == self._seen_data:
+        if fit is None or (self._seen_data and self._seen_data() is fit[0]):
             return
         (reader, x, batches), together = fit, self.gradient_accumulation_steps or 1
-        self._seen_data = id(reader)
+        self._seen_data = weakref.ref(reader)
         with tf.init_scope():
             self._has_warned = (batches or math.inf) > together and has_mini_batches(
                 x, batches
