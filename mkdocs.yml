@@ -44,6 +44,7 @@ nav:
       - fit-full-batch.md
       - data.md
       - least-squares.md
+      - large-networks.md
       - bounds.md
       - error-bars.md
       - rprop.md

@@ -140,8 +140,9 @@ OPTIMIZERS = [
 LEAST_SQUARES = [
     Entry(
         toe.LevenbergMarquardt,
-        TOLERANCES | {"max_matrix_bytes": 10**6},
-        BAD_TOLERANCES | {"max_matrix_bytes": NOT_A_COUNT},
+        TOLERANCES | {"max_matrix_bytes": 10**6, "rows": 500, "seed": 7},
+        BAD_TOLERANCES
+        | {"max_matrix_bytes": NOT_A_COUNT, "rows": [1.5, 0, -1], "seed": [1.5, -1]},
     )
 ]
 

@@ -296,12 +296,6 @@ def test_enough_rows_are_all_rows():
     np.testing.assert_allclose(w, np.linalg.lstsq(X, Y)[0], atol=1e-12)
 
 
-@pytest.mark.parametrize("options", [{"rows": 0}, {"rows": 0.5}, {"seed": -1}])
-def test_bad_settings_are_named(options):
-    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
-        toe.LevenbergMarquardt(**options)
-
-
 def test_steps_out_of_the_domain_of_other_rows_are_taken_back():
     a, floors = tf.Variable(3.0, dtype="float64"), np.r_[2.0, np.full(4999, -9.0)]
     result = toe.least_squares(
