@@ -145,7 +145,9 @@ def lm_flow(arena: Arena, report: Report) -> None:
     report.figure(f"`{_LM}` on the flow, first step", first[_LM], " s")
     peer = arena.installed({"JAX-NG": Entry("with_jax_ng.Flow", 0, {})})
     for name, medians in _curves(arena, report, {_LM: ours} | peer, 0, 120).items():
-        report.figure(f"{name} on the flow, time to 1e-6", medians[0], " s")
+        report.figure(
+            f"{name} on the flow, time to 1e-6 or to the end", medians[0], " s"
+        )
         report.figure(f"{name} on the flow, error after 2 minutes", medians[1], "")
 
 
