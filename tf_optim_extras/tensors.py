@@ -27,6 +27,10 @@ class Evaluation(NamedTuple):
     gradient: tf.Tensor
     terms: tf.Tensor  # Further float64 values that are only recorded.
 
+    def is_finite(self) -> bool:
+        """Whether the value and the gradient are, given as arrays."""
+        return math.isfinite(self.value + self.gradient.sum())
+
 
 def as_vector(tensor: tf.Tensor) -> tf.Tensor:
     """Return all entries of a tensor as one float64 vector."""

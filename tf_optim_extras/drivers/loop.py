@@ -368,9 +368,8 @@ class _Driver:
         ending = self._found or minimum.worded(
             self.run.solver, Status(last.status), last.loss, last.gradient_norm
         )
-        if (
-            self._is_used and ending.name != "non_finite"
-        ):  # The next points will differ.
+        if self._is_used and ending.name != "non_finite":
+            # The next points will differ.
             return Ending.of(Status.RUNNING, norm=last.gradient_norm)
         return ending
 

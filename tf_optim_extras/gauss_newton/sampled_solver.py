@@ -68,7 +68,7 @@ class Samples:
         """Use all the rows. A stretch mostly starts where the last one has ended."""
         if self.sound is not None and np.array_equal(point, self.sound.point):
             return self.sound
-        if _is_finite(at := self._whole.evaluate(point)):
+        if (at := self._whole.evaluate(point)).is_finite():
             self.sound = at
         return at
 
@@ -99,14 +99,10 @@ class SampledSolver(Solver[Samples, LMState]):
         return state, state.terms
 
 
-def _is_finite(at: Evaluation) -> bool:
-    return math.isfinite(at.value + at.gradient.sum())
-
-
 def _iterate(sample: LeastSquares, state: LMState) -> LMState:
     """Take a step. The state gets the sample's loss from before it, which is fair."""
     at, memory = sample.evaluate(state.point), state.memory
-    if not _is_finite(at):
+    if not at.is_finite():
         return state._replace(status=Status.NON_FINITE)
     system = sample.linearise(at, memory.damping < NEAR_UNRESOLVED * memory.unresolved)
     if not math.isfinite(system.norms.sum()):

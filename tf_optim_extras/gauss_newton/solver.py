@@ -182,9 +182,9 @@ def evaluated(evaluate: Callable[[Vector], Evaluation], state: LMState) -> LMSta
 
 def judged(state: LMState, box: Box | None, tolerance: float) -> LMState:
     """Fill in the gradient norm, and apply the tests that need no linear model."""
-    if not math.isfinite(state.value + state.gradient.sum()):
+    if not (at := Evaluation(*state[:4])).is_finite():
         return state._replace(status=Status.NON_FINITE, gradient_norm=math.inf)
-    norm = np.abs(free_gradient(box, Evaluation(*state[:4]))).max()
+    norm = np.abs(free_gradient(box, at)).max()
     small = tolerance > 0 and norm <= tolerance
     status = Status.SMALL_GRADIENT if small else state.status
     return state._replace(status=status, gradient_norm=norm)
@@ -291,8 +291,7 @@ class _DampingSearch:
     def _evaluated_below(self, point: Vector, ceiling: float) -> Evaluation | None:
         self.evaluations += 1
         found = self._problem.evaluate_trial(point)
-        is_finite = math.isfinite(found.value + found.gradient.sum())
-        return found if is_finite and found.value < ceiling else None
+        return found if found.is_finite() and found.value < ceiling else None
 
     def _rounding_at(self, point: Vector) -> float:
         """Estimate the loss's rounding error: its own, and that of the residuals."""

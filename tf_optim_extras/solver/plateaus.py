@@ -139,7 +139,7 @@ class _Scans:
     def _try(self, point: np.ndarray) -> Evaluation:
         self._left -= 1
         found = self._surface.at(point)
-        is_finite = math.isfinite(found.value + found.gradient.sum())
+        is_finite = found.is_finite()
         if is_finite and found.value < self._lowest.value:
             self._lowest = found
         return found

@@ -279,7 +279,7 @@ class _Floor:
         low[leader] = high[leader] = np.clip(value, low[leader], high[leader])
         pinned = self._surface._replace(box=Box(low, high))
         guesses = [pinned.at(x) for x in (law, line) if np.isfinite(x).all()]
-        guesses = [x for x in guesses if math.isfinite(x.value + x.gradient.sum())]
+        guesses = [x for x in guesses if x.is_finite()]
         if not guesses:
             return None
         guesses.sort(key=lambda at: at.value)
