@@ -40,6 +40,7 @@ nav:
       - terms.md
       - migration.md
   - Full-batch training:
+      - curve-fit.md
       - quasi-newton.md
       - fit-full-batch.md
       - data.md

@@ -5,7 +5,7 @@ import statistics
 
 import numpy as np
 
-from benchmarks import fixed_costs, least_squares, small_problems, workloads
+from benchmarks import curve_fits, fixed_costs, least_squares, small_problems, workloads
 from benchmarks.race import Arena, BenchmarkError, Entry, check_same_start
 from benchmarks.report import Report
 
@@ -284,5 +284,6 @@ SECTIONS = {
     )
 }
 SECTIONS |= fixed_costs.SECTIONS | small_problems.SECTIONS | least_squares.SECTIONS
+SECTIONS |= curve_fits.SECTIONS
 #: They take about an hour each, and run only when they are named.
 LONG = ("lm-burgers", "lm-flow", "lm-wide", "lm-noisy", "lm-million", "lm-long")

@@ -289,7 +289,10 @@ def sample(given: Data, count: int, seed: int) -> Data:
             return array
         if hasattr(array, "tocsr"):  # A SciPy sparse matrix.
             return array.tocsr()
-        if isinstance(array, tf.SparseTensor) or not (rows := _array(array, name)).ndim:
+        if (
+            isinstance(array, tf.SparseTensor)
+            or not (rows := as_array(array, name)).ndim
+        ):
             raise TypeError(
                 f"`{name}` must hold arrays with one row per example. Pass any other "
                 "data as a batched `tf.data.Dataset`. "
@@ -391,7 +394,8 @@ def _as_numbers(array: np.ndarray) -> np.ndarray:
     return array.view(_Times) if array.dtype.kind in "mM" else array
 
 
-def _array(part: Nest, name: str) -> np.ndarray:
+def as_array(part: Nest, name: str) -> np.ndarray:
+    """Return numbers or text as one array. A series is a column."""
     part = _checks.unmasked(name, part)
     try:
         array = np.asarray(_without_pandas(part))
@@ -415,7 +419,7 @@ def to_tensor(part: Nest, name: str, float_dtype: tf.DType | str | None) -> tf.T
         indices = np.stack([coo.row, coo.col], 1).astype("int64")
         part = tf.sparse.reorder(tf.SparseTensor(indices, coo.data, coo.shape))
     if not tf.is_tensor(part):
-        part = _array(part, name)
+        part = as_array(part, name)
     is_dense = not isinstance(part, tf.SparseTensor | tf.RaggedTensor)
     part = tf.convert_to_tensor(part) if is_dense else part
     if float_dtype is None or not part.dtype.is_floating or part.dtype == float_dtype:

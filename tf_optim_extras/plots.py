@@ -25,3 +25,15 @@ def axes(ax: "Axes | None" = None) -> "Axes":
             f"Received: ax={ax!r}"
         )
     return ax
+
+
+def strip_below(ax: "Axes") -> "Axes":
+    """Give the lowest quarter of `ax` to new axes with the same x."""
+    if (place := ax.get_subplotspec()) is None:
+        below = ax.inset_axes((0, -0.35, 1, 0.3), sharex=ax)
+    else:
+        grid = place.subgridspec(2, 1, height_ratios=(3, 1))
+        ax.set_subplotspec(grid[0])
+        below = ax.figure.add_subplot(grid[1], sharex=ax)
+    ax.tick_params(labelbottom=False)
+    return below

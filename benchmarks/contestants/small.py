@@ -34,13 +34,13 @@ class _Fits(Contestant):
         return Outcome(iterations, iterations, float(losses[-1]))
 
 
-def _damped_cosine(m, x, height, rate, frequency, level):
+def damped_cosine(m, x, height, rate, frequency, level):
     return height * m.exp(-rate * x) * m.cos(frequency * x) + level
 
 
-def _points(count, seed):
+def points(count, seed):
     x, noise = np.linspace(0, 5, count), np.random.default_rng(seed).normal(size=count)
-    return x, _damped_cosine(np, x, 3.0, 0.7, 2.0, 0.5) + 0.05 * noise
+    return x, damped_cosine(np, x, 3.0, 0.7, 2.0, 0.5) + 0.05 * noise
 
 
 class Curve(_Fits):
@@ -55,20 +55,20 @@ class Curve(_Fits):
     def __init__(self, ours, new=None, errors=False, **options):
         super().__init__(ours)
         self.new, self.errors, self.options = new, errors, options
-        self.sets = itertools.repeat(_points(1000, 0))
+        self.sets = itertools.repeat(points(1000, 0))
         if new:
             step = int(new == "length")
-            self.sets = iter([_points(1000 + step * i, i) for i in range(1000)])
+            self.sets = iter([points(1000 + step * i, i) for i in range(1000)])
 
     def residuals(self, x, y):
-        return _damped_cosine(tf, x, *tf.unstack(self.p)) - y
+        return damped_cosine(tf, x, *tf.unstack(self.p)) - y
 
     def ours(self):
         x, y = next(self.sets)
         if self.new == "closure":
             p = tf.Variable(self.start)
             return toe.least_squares(
-                lambda: _damped_cosine(tf, x, *tf.unstack(p)) - y, p
+                lambda: damped_cosine(tf, x, *tf.unstack(p)) - y, p
             ).loss
         self.p.assign(self.start)
         result = toe.least_squares(self.residuals, self.p, args=(x, y), **self.options)
@@ -78,7 +78,7 @@ class Curve(_Fits):
 
     def scipy(self):
         found = scipy.optimize.curve_fit(
-            lambda *a: _damped_cosine(np, *a),
+            lambda *a: damped_cosine(np, *a),
             *next(self.sets),
             self.start,
             full_output=True,

@@ -39,7 +39,7 @@ def train(model, steps):
 
 
 def test_the_table_has_every_class_and_argument():
-    outputs = {toe.Result, toe.Covariance, toe.UsageWarning}
+    outputs = {toe.Result, toe.Covariance, toe.Fit, toe.UsageWarning}
     classes = {getattr(toe, name) for name in toe.__all__} - outputs
     classes = {c for c in classes if inspect.isclass(c)}
     expected = {c for c in classes if not issubclass(c, keras.callbacks.Callback)}

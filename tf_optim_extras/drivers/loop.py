@@ -86,7 +86,7 @@ def drive(run: Run, options: Options, reports: Reports | None) -> Result:
         budget = max(budget - reports.start(), 0)
     elif run.finalise is not None:
         reports = Reports(max(budget, 1), lambda _: False, recheck=False)
-    bar = _progress_bar(budget, options.verbose)
+    bar = progress_bar(budget, options.verbose, "iteration")
     driver = _Driver(run, options, budget)
     if reports is None:
         driver.run_to(budget, bar)
@@ -401,7 +401,8 @@ def _raise_from_trial_point(error: Exception) -> NoReturn:
     raise error
 
 
-def _progress_bar(target: int, verbose: Switch) -> keras.utils.Progbar | None:
+def progress_bar(target: int, verbose: Switch, unit: str) -> keras.utils.Progbar | None:
+    """Return a bar if one is wanted. "auto" wants it in a terminal or a notebook."""
     if verbose == "auto":
         terminal = getattr(sys.stdout, "isatty", lambda: False)()
         verbose = terminal or "ipykernel" in sys.modules
@@ -410,5 +411,5 @@ def _progress_bar(target: int, verbose: Switch) -> keras.utils.Progbar | None:
     return keras.utils.Progbar(
         max(target, 1),
         stateful_metrics=["loss", "gradient_norm"],
-        unit_name="iteration",
+        unit_name=unit,
     )

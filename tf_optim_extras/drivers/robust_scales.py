@@ -10,10 +10,8 @@ from tf_optim_extras._types import Args
 from tf_optim_extras.problem.bounds import clipped
 from tf_optim_extras.problem.problem import Problem
 from tf_optim_extras.problem.residuals import ResidualObjective
+from tf_optim_extras.problem.robust import SETTLED
 from tf_optim_extras.tensors import as_vector, nudged
-
-# A smaller relative change of a scale moves no unknown by 1e-6 of its error.
-_SETTLED = 1e-6
 
 
 class RobustScales:
@@ -47,7 +45,7 @@ class RobustScales:
             ]
         ).T
         if len(self._scales) == len(scales) and np.all(
-            np.abs(scales - self._scales) <= _SETTLED * scales + floors
+            np.abs(scales - self._scales) <= SETTLED * scales + floors
         ):
             return False
         self._scales = scales

@@ -1,7 +1,8 @@
 """`covariance`: its arguments, and what it says of a doubtful fit."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -27,6 +28,16 @@ _IMPLAUSIBLE = 1e-3
 _FIT_FIRST = (
     "Fit first, to convergence, with the same function, `args`, `bounds` and `robust`."
 )
+_IF_UNFIXED = "Remove one of them, or name only those of interest in `of`."
+
+
+class Errors(NamedTuple):
+    """Those of the reported unknowns. See `Covariance`."""
+
+    standard_errors: np.ndarray
+    matrix: np.ndarray
+    correlation: np.ndarray
+    on_bound: np.ndarray
 
 
 def covariance(
@@ -85,7 +96,7 @@ def covariance(
     _checks.eager("`covariance`")
     _checks.function("fn", fn, "fn(*args)")
     kind = _checks.choice("kind", kind, ["residuals", "likelihood"])
-    noise_model = _noise_model(kind, absolute_sigma, robust, robust_scale)
+    noise = noise_model(kind, absolute_sigma, robust, robust_scale)
     limit = _checks.integer("max_matrix_bytes", max_matrix_bytes, at_least=1)
     arguments = with_plain_columns(as_tuple(args))
     layout = Layout(collect(variables, "variables"))
@@ -108,17 +119,24 @@ def covariance(
         # XLA would take longer to compile than these few evaluations take to run.
         problem = Problem(objective(fn, layout, arguments), jit_compile=False, box=box)
         if kind == "residuals":
-            found = of_residuals(problem, unknowns, noise_model, limit)
+            found = of_residuals(problem, unknowns, noise, limit)
         else:
             found = of_likelihood(problem, unknowns)
     finally:
         layout.write(start)
-    return _report(found, unknowns, selection, problem.epsilon)
+    names, advice = selection.names(), _IF_UNFIXED
+    advice += " Or float32 hides the effect: use float64." * (problem.epsilon > 1e-10)
+    errors, *rest = judged_errors(found, unknowns, names, advice, _checks.warn)
+    return Covariance(
+        *(selection.nested(errors), names, unknowns.point[unknowns.reported]),
+        *(*rest, found.degrees_of_freedom, found.noise),
+    )
 
 
-def _noise_model(
+def noise_model(
     kind: str, absolute_sigma: object, robust: str | None, scale: object
 ) -> NoiseModel:
+    """Check the arguments that describe the noise."""
     if not isinstance(absolute_sigma, bool | np.bool_):
         raise TypeError(
             "`absolute_sigma` must be True or False. Divide the residuals by their "
@@ -161,15 +179,16 @@ def _unknowns(layout: Layout, selection: Selection, box: Box | None) -> FittedPo
     return FittedPoint(point, selection.indices, box)
 
 
-def _report(
+def judged_errors(
     found: CovarianceFactor,
     unknowns: FittedPoint,
-    selection: Selection,
-    precision: float,
-) -> Covariance:
-    names, reported = selection.names(), unknowns.reported
-    on_bound, pinned = _bounded(unknowns, names)
-    factor, infinite = _judged(found, names, precision)
+    names: tuple[str, ...],
+    advice: str,
+    warn: Callable[[str], None],
+) -> Errors:
+    """Multiply out the factor. `advice` is for unknowns that the data do not fix."""
+    on_bound, pinned = on_bounds(unknowns, names, warn)
+    factor, infinite = _judged(found, names, advice, warn)
     factor = np.where(pinned[:, None], 0, factor)
     errors = np.array([scipy.linalg.norm(row) for row in factor])
     unit = factor / np.where(errors > 0, errors, 1)[:, None]
@@ -181,15 +200,11 @@ def _report(
     with np.errstate(invalid="ignore"):
         matrix = correlation * np.outer(errors, errors)
     np.fill_diagonal(matrix, errors**2)
-    return Covariance(
-        selection.nested(errors),
-        *(names, unknowns.point[reported], matrix, correlation, on_bound),
-        *(found.degrees_of_freedom, found.noise),
-    )
+    return Errors(errors, matrix, correlation, on_bound)
 
 
-def _bounded(
-    unknowns: FittedPoint, names: tuple[str, ...]
+def on_bounds(
+    unknowns: FittedPoint, names: tuple[str, ...], warn: Callable[[str], None]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the reported unknowns on a bound, and those between two equal ones."""
     point, reported, box = unknowns
@@ -199,7 +214,7 @@ def _bounded(
     on_bound = ((point == low) | (point == high)) & (low < high)
     if on_bound.any():
         unlisted = int(on_bound.sum() - on_bound[reported].sum())
-        _checks.warn(
+        warn(
             f"On a bound: {_listed(names, on_bound[reported], unlisted)}. No standard "
             "error describes such an unknown. The errors of the others assume that it "
             "truly lies there, and are too small if it does not."
@@ -208,15 +223,23 @@ def _bounded(
 
 
 def _judged(
-    found: CovarianceFactor, names: tuple[str, ...], precision: float
+    found: CovarianceFactor,
+    names: tuple[str, ...],
+    advice: str,
+    warn: Callable[[str], None],
 ) -> tuple[np.ndarray, np.ndarray]:
     """Warn of what is wrong with the fit. Return F, and which errors are infinite."""
     factor, unfixed = found.factor, found.unfixed
     everything = np.ones(len(names), bool)
     if found.degrees_of_freedom == 0:
+        warn(
+            "The unknowns can fit all residuals exactly, so the noise cannot be "
+            "estimated, and the errors are infinite. Add data, or divide each residual "
+            "by its standard deviation and pass absolute_sigma=True."
+        )
         return factor, everything
     if found.saddle:
-        _checks.warn(
+        warn(
             "The errors are infinite, because this is no minimum: `fn` curves "
             f"downward. It must be the negative log-likelihood. {_FIT_FIRST}"
         )
@@ -228,19 +251,17 @@ def _judged(
     elif distance > 1:
         away = f"the minimum is about {distance:.2g} standard errors from here"
         if scipy.special.chdtrc(np.sum(~unfixed), distance**2) < _IMPLAUSIBLE:
-            _checks.warn(
+            warn(
                 f"The errors are infinite, because this is no minimum: {away}. "
                 f"{_FIT_FIRST}"
             )
             return factor, everything
-        _checks.warn(f"The fit is unfinished: {away}. {_FIT_FIRST}")
+        warn(f"The fit is unfinished: {away}. {_FIT_FIRST}")
     if unfixed.any():
-        advice = " Or float32 hides the effect: use float64." * (precision > 1e-10)
-        _checks.warn(
+        warn(
             f"The data do not fix {_listed(names, unfixed)}, so the error is infinite. "
             "Such an unknown has no effect, or one that others can undo, or the fit "
-            "has not reached a minimum. Remove one of them, or name only those of "
-            f"interest in `of`.{advice}"
+            f"has not reached a minimum. {advice}"
         )
     return factor, unfixed
 

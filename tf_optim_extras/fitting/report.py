@@ -2,14 +2,17 @@
 
 import collections
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_optim_extras import _checks
 from tf_optim_extras._types import Nest, Variable
+from tf_optim_extras.fitting import propagation
 from tf_optim_extras.fitting.factor import Noise
 from tf_optim_extras.variables import Layout, backing, collect
 
@@ -56,17 +59,39 @@ class Covariance:
     degrees_of_freedom: float
     noise: Noise | None
 
+    def propagate(self, fn: Callable[..., ArrayLike]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the value and the standard error of a function of the unknowns.
+
+        Its arguments are named after the variables that it needs, as in
+        `lambda width: 2.355 * width`, and get their values. With `**values` it gets
+        all. The error allows for correlations, to first order.
+        """
+        entries: dict[str, list[int]] = collections.defaultdict(list)
+        shapes: dict[str, list[int]] = {}
+        for place, name in enumerate(self.names):
+            index = re.search(r"\[[\d, ]+\]$", name)
+            stem = name[: index.start()] if index else name
+            entries[stem].append(place)
+            shapes[stem] = [int(i) + 1 for i in re.findall(r"\d+", name[len(stem) :])]
+        places = {stem: np.reshape(entries[stem], shapes[stem]) for stem in entries}
+        return propagation.of_named(fn, places, self.values, self.matrix)
+
     def __repr__(self) -> str:
         errors = np.sqrt(self.matrix.diagonal())
         rows = [("name", "value", "error")]
         for i, name in enumerate(self.names[:_MAX_LINES]):
             error = "on its bound" if self.on_bound[i] else f"{errors[i]:.3g}"
             rows.append((name, _rounded(self.values[i], errors[i]), error))
-        a, b, c = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = [f"{x:<{a}}  {y:>{b}}  {z:>{c}}" for x, y, z in rows]
+        lines = [aligned(rows)]
         if len(self.names) > _MAX_LINES:
             lines.append(f"and {len(self.names) - _MAX_LINES:,} more")
         return "\n".join(lines)
+
+
+def aligned(rows: Sequence[tuple[str, str, str]]) -> str:
+    """Return a table of names and two numbers."""
+    a, b, c = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(f"{x:<{a}}  {y:>{b}}  {z:>{c}}" for x, y, z in rows)
 
 
 def _rounded(value: float, error: float) -> str:
@@ -127,7 +152,7 @@ class Selection:
 def _trainable(owner: Nest) -> list[Variable]:
     try:
         return collect(owner, "of")
-    except ValueError:  # All of it is frozen. Nest other fault has been raised before.
+    except ValueError:  # All of it is frozen. Any other fault has been raised before.
         return []
 
 

@@ -10,14 +10,13 @@ length, so that units do not matter and the condition number is not squared.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 import tensorflow as tf
 
-from tf_optim_extras import _checks
 from tf_optim_extras._types import Args
 from tf_optim_extras.fitting import noise
 from tf_optim_extras.fitting.factor import (
@@ -66,6 +65,33 @@ def of_residuals(
     is_data = rows.values != 0
     for entries, jacobian in parts() if not is_data.all() else ():
         is_data[entries] |= jacobian.any(1)
+    names, precision = problem.info.term_names, problem.epsilon
+    return _of_rows(rows, is_data, parts(), names, unknowns, model, precision)
+
+
+def of_arrays(
+    values: np.ndarray,
+    jacobian: np.ndarray,
+    unknowns: FittedPoint,
+    model: NoiseModel,
+    precision: float,
+) -> CovarianceFactor:
+    """Do the same for one vector of residuals, which are all data, and its Jacobian."""
+    first, parts = np.zeros(len(values), int), [(np.arange(len(values)), jacobian)]
+    rows = _Rows(values, first, first)
+    return _of_rows(rows, first == 0, parts, (), unknowns, model, precision)
+
+
+def _of_rows(
+    rows: _Rows,
+    is_data: np.ndarray,
+    parts: Iterable[tuple[np.ndarray, np.ndarray]],
+    names: tuple[str, ...],
+    unknowns: FittedPoint,
+    model: NoiseModel,
+    precision: float,
+) -> CovarianceFactor:
+    point = unknowns.point
     slopes, curvatures = _robustly(rows, is_data, model.robust, len(point))
 
     groups = [is_data & (rows.group == group) for group in range(rows.group[-1] + 1)]
@@ -73,13 +99,12 @@ def of_residuals(
     bends = np.array([curvatures[g].mean() if g.any() else 1.0 for g in groups])
     weights = bends / np.bincount(rows.block)[owners]
     residuals = slopes / bends[rows.group]
-    factors = _compressed(parts(), residuals, rows.group, weights, len(point))
+    factors = _compressed(parts, residuals, rows.group, weights, len(point))
     stacked = np.concatenate(factors)
     jacobian, residual = stacked[:, :-1], stacked[:, -1]
     free = unknowns.free(residual @ jacobian)
     lengths = np.array([scipy.linalg.norm(column) for column in jacobian.T])
     jacobian = jacobian * (free / np.where(lengths > 0, lengths, 1))
-    precision = problem.epsilon
     basis, inverse, unfixed = _decomposed(jacobian, unknowns.reported, precision)
     inverse /= np.where(lengths > 0, lengths, 1)[unknowns.reported, None]
 
@@ -93,14 +118,9 @@ def of_residuals(
         step=-inverse @ along,
         settled=is_negligible(along, lengths * point, precision),
     )
-    names, sigmas = problem.info.term_names, np.ones(len(groups))
+    sigmas = np.ones(len(groups))
     if not model.absolute_sigma:
         if count <= rank:
-            _checks.warn(
-                f"The unknowns can fit all {count} residuals exactly, so the noise "
-                "cannot be estimated, and the errors are infinite. Add data, or divide "
-                "each residual by its standard deviation and pass absolute_sigma=True."
-            )
             return found._replace(degrees_of_freedom=0)
         live = [i for i, group in enumerate(groups) if group.any()]
         sigmas[:] = np.nan
@@ -179,7 +199,7 @@ def _parts(
 
 
 def _compressed(
-    parts: Iterator[tuple[np.ndarray, np.ndarray]],
+    parts: Iterable[tuple[np.ndarray, np.ndarray]],
     residuals: np.ndarray,
     groups: np.ndarray,
     weights: np.ndarray,

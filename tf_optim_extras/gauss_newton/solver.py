@@ -20,6 +20,7 @@ import tensorflow as tf
 
 from tf_optim_extras.gauss_newton.step import Damped, DampedStep, Effort
 from tf_optim_extras.gauss_newton.systems import System, Vector
+from tf_optim_extras.operations import ops_of
 from tf_optim_extras.problem.bounds import Box, free_gradient
 from tf_optim_extras.solver.protocol import Evidence, Solver
 from tf_optim_extras.solver.statuses import Status
@@ -137,9 +138,12 @@ class LMSolver(Solver[LeastSquares, LMState]):
         damping = memory.damping if memory.damping > 0 else _FIRST_DAMPING
         system = problem.linearise(at, damping < NEAR_UNRESOLVED * memory.unresolved)
         memory = memory.seeing(system.norms, at.point)
-        scale = shared_scale if problem.is_network else _own_scales
+        if problem.is_network:
+            scale = shared_scale(system.norms, memory, at)
+        else:
+            scale = own_scales(system.norms, memory.magnitudes, at.value)
         search = _DampingSearch(problem, system, at, memory)
-        if found := search.run(scale(system.norms, memory, at), damping):
+        if found := search.run(scale, damping):
             exact = (
                 abs(at.value - found.value - search.predicted) < 1e-2 * search.predicted
             )
@@ -294,11 +298,9 @@ class _DampingSearch:
         return found if found.is_finite() and found.value < ceiling else None
 
     def _rounding_at(self, point: Vector) -> float:
-        """Estimate the loss's rounding error: its own, and that of the residuals."""
-        size, precision = abs(self._at.value), self._problem.epsilon
-        blur = residual_rounding(self._system.norms, point, precision)
-        crossed = 2 * blur * np.sqrt(size / self._problem.rows)
-        return 4 * precision * size + crossed + blur * blur + _SMALLEST_LOSS
+        problem, size, norms = self._problem, abs(self._at.value), self._system.norms
+        rounding = loss_rounding(size, norms, point, problem.rows, problem.epsilon)
+        return rounding + _SMALLEST_LOSS
 
     def evidence(self) -> Evidence:
         """Say what a sweep that found nothing has shown.
@@ -324,24 +326,36 @@ class _DampingSearch:
 
 def residual_rounding(norms: Vector, point: Vector, precision: float) -> float:
     """Return what rounding each unknown does to ‖r‖. Their errors partly cancel."""
-    return precision * np.sqrt(np.sum((norms * point) ** 2))
+    xp = ops_of(norms)
+    return precision * xp.sqrt(xp.reduce_sum((norms * point) ** 2, 0))
+
+
+def loss_rounding(
+    size: float, norms: Vector, point: Vector, rows: int, precision: float
+) -> float:
+    """Estimate the loss's rounding error: its own, and that of the residuals."""
+    blur = residual_rounding(norms, point, precision)
+    crossed = 2 * blur * ops_of(norms).sqrt(size / rows)
+    return 4 * precision * size + crossed + blur * blur
 
 
 def _unit_columns(norms: Vector) -> Vector:
     """Give each column unit length. An unknown that has no effect does not move."""
-    return np.where(norms > 0, norms, 1.0)
+    xp = ops_of(norms)
+    return xp.where(norms > 0, norms, xp.ones_like(norms))
 
 
-def _own_scales(norms: Vector, memory: Memory, at: Evaluation) -> Vector:
+def own_scales(norms: Vector, magnitudes: Vector, loss: float) -> Vector:
     """Return a D that follows each unknown's unit.
 
     By its column alone, an unknown with little effect would take a huge step, to where
     it has none: a rate that kills its exponential, a peak beside the data. So relative
     changes stay small far from a fit.
     """
-    relative = _CAUTION * np.sqrt(abs(at.value)) / memory.magnitudes
-    return np.maximum(
-        _unit_columns(norms), np.where(memory.magnitudes > 0, relative, 0.0)
+    xp = ops_of(norms)
+    relative = _CAUTION * xp.sqrt(abs(loss)) / magnitudes
+    return xp.maximum(
+        _unit_columns(norms), xp.where(magnitudes > 0, relative, magnitudes)
     )
 
 

@@ -89,7 +89,7 @@ class Bounds(keras.constraints.Constraint):
     def __init__(
         self, low: ArrayLike | None = None, high: ArrayLike | None = None
     ) -> None:
-        self.low, self.high = _limits(low, high, "`Bounds`")
+        self.low, self.high = checked_limits(low, high, "`Bounds`")
 
     def __call__(self, w: TensorLike) -> tf.Tensor:
         """Return `w`, clipped to the limits."""
@@ -108,7 +108,7 @@ class Bounds(keras.constraints.Constraint):
         }
 
 
-def _limits(low: Nest, high: Nest, owner: str) -> Limits:
+def checked_limits(low: Nest, high: Nest, owner: str) -> Limits:
     """Return two float64 arrays, with infinity for None."""
     arrays = []
     for name, given, none in (("low", low, -np.inf), ("high", high, np.inf)):
@@ -208,7 +208,7 @@ def box_of(layout: Layout, bounds: VariableBounds | None = None) -> Box | None:
     entries += _entries(bounds)
     if not entries:
         return None
-    known = {id(v): _limits(None, None, "") for v in layout.variables}
+    known = {id(v): checked_limits(None, None, "") for v in layout.variables}
     for variable, limits in entries:
         key, owner = id(backing(variable)), _name(variable)
         if key not in known:
@@ -218,7 +218,7 @@ def box_of(layout: Layout, bounds: VariableBounds | None = None) -> Box | None:
             )
         low, high = _broadcast(limits, variable, owner)
         both = np.maximum(known[key][0], low), np.minimum(known[key][1], high)
-        known[key] = _limits(*both, owner)
+        known[key] = checked_limits(*both, owner)
     if not any(np.isfinite(limit).any() for pair in known.values() for limit in pair):
         return None
 
@@ -258,5 +258,5 @@ def _entries(bounds: Nest) -> list[tuple[Variable, Limits]]:
                 "`bounds` must be a list of `(variable, low, high)`, with None for no "
                 f"limit, such as `[(rate, 0, None)]`. Received: bounds={bounds!r}"
             )
-        entries.append((entry[0], _limits(entry[1], entry[2], _name(entry[0]))))
+        entries.append((entry[0], checked_limits(entry[1], entry[2], _name(entry[0]))))
     return entries

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from tf_optim_extras import _checks
 
+#: A smaller relative change of a scale moves no unknown by 1e-6 of its error.
+SETTLED = 1e-6
 # The median of |r| for normal noise with a standard deviation of 1.
 _NORMAL_MEDIAN = scipy.special.ndtri(0.75)
 

@@ -1,0 +1,1 @@
+"""`curve_fit`: one curve or many, with or without starting values."""

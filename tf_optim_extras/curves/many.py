@@ -1,0 +1,245 @@
+"""Many fits: all in step, and then further attempts for those that look wrong."""
+
+import numpy as np
+
+from tf_optim_extras import devices
+from tf_optim_extras._types import Switch
+from tf_optim_extras.curves import affine, descent, search, single
+from tf_optim_extras.curves.compiled import CompiledDescent
+from tf_optim_extras.curves.draws import Draws
+from tf_optim_extras.curves.model import Curves, squares
+from tf_optim_extras.curves.single import FitOptions, Solutions
+from tf_optim_extras.drivers.loop import progress_bar
+from tf_optim_extras.solver.statuses import Status
+
+# From this many entries in all Jacobians, XLA repays the seconds of compiling.
+_WORTH_COMPILING = 2 * 10**7
+# A compiled chunk waits for its slowest fit. So those that need more go on together.
+_FIRST_ITERATIONS = 8
+# The fits that get a search of their own in each round.
+_SEARCHED = 3
+# The starts that a round tries on each doubtful fit, beside the searches' results.
+_VARIANTS = 48
+# A fall of χ² by this many variances is no accident of the noise.
+_SIGNIFICANT = 30.0
+
+
+class ManyFits:
+    """Holds the best attempt so far at each fit."""
+
+    def __init__(
+        self, curves: Curves, starts: np.ndarray, options: FitOptions, verbose: Switch
+    ) -> None:
+        self._curves, self._options, self._verbose = curves, options, verbose
+        self._count, self._size = len(curves.y), starts.shape[1]
+        self._starts = np.broadcast_to(starts, (self._count, self._size))
+        self._is_open = np.isnan(starts).any()
+        self._random = np.random.default_rng(options.seed)
+        self._best = Solutions.failed(self._count, self._size)
+        #: Whether a fit has had a search of its own, or cannot be fitted at all.
+        self._is_settled = np.zeros(self._count, bool)
+        self._is_settled |= curves.rows < np.sum(curves.low < curves.high, 1)
+        #: The searches' results, and the unknowns that they found to be affine.
+        self._pool, self._affine = np.zeros((0, self._size)), list[int]()
+        self._compiled: CompiledDescent | None = None
+
+    def run(self, jit_compile: Switch) -> Solutions:
+        """Fit them all. Those that fail get NaN."""
+        best, options = self._best, self._options
+        possible = np.flatnonzero(~self._is_settled)
+        if self._is_open:
+            for fit in self._strongest(possible):
+                self._search(fit)
+        self._compile(possible, jit_compile)
+        bar = progress_bar(len(possible), self._verbose, "fit")
+        if options.robust:
+            for fit in possible:
+                self._robustly(fit)
+                if bar:
+                    bar.add(1)
+        else:
+            for block in self._blocks(possible):
+                self._descend(block, self._starts_for(block, self._pool))
+                if bar:
+                    bar.add(len(block))
+            while self._has_gained_from_a_round():
+                pass
+            self._agree_on_signs()
+        has_failed = best.status != Status.MINIMUM
+        for array in best[:-1]:
+            array[has_failed] = np.nan
+        return best
+
+    def _blocks(self, fits: np.ndarray) -> list[np.ndarray]:
+        """Split the fits into parts of about half a second."""
+        residuals = 2**22 if self._compiled else 2**19
+        size = max(residuals // self._curves.function.size, 1)
+        return [fits[start : start + size] for start in range(0, len(fits), size)]
+
+    def _strongest(self, fits: np.ndarray) -> np.ndarray:
+        """Return a few fits with much signal. Those without would teach nothing."""
+        fits = self._random.permutation(fits)[:256]
+        order = np.argsort(-squares(self._curves.take(fits).centred()))
+        return np.unique(
+            fits[order[np.linspace(0, len(fits) // 4, _SEARCHED, dtype=int)]]
+        )
+
+    def _compile(self, fits: np.ndarray, jit_compile: Switch) -> None:
+        """Use XLA if that pays, and if it gives what NumPy does on some of the fits."""
+        curves, some = self._curves, fits[:32]
+        if jit_compile == "auto":
+            is_large = curves.y.size * self._size >= _WORTH_COMPILING
+            is_wanted = is_large and devices.suits_xla([])
+        else:
+            is_wanted = jit_compile
+        if not is_wanted or self._options.robust or curves.whitener is not None:
+            return
+        own, starts = curves.take(some), self._starts_for(some, self._pool)
+        try:
+            compiled = CompiledDescent(curves, self._count)
+            found = compiled(own, starts, 0)
+        except Exception:
+            if jit_compile is True:
+                raise
+            return
+        wanted = descent.descend(own, starts, 0)
+        tolerance = 10 * curves.function.epsilon ** (1 / 3)
+        moves = (own.low < own.high).T & np.isfinite(found.norms + wanted.norms)
+        differs = abs(found.norms - wanted.norms) > tolerance * wanted.norms
+        if np.mean(differs & moves, 1).max() < 0.5:
+            self._compiled = compiled
+
+    def _starts_for(
+        self, fits: np.ndarray, candidates: np.ndarray, anew: bool = False
+    ) -> np.ndarray:
+        """Give each fit the candidate that suits it best, where its start is open."""
+        given, curves = self._starts[fits], self._curves.take(fits)
+        if anew:
+            given = np.where(curves.low == curves.high, given, np.nan)
+        if not np.isnan(given).any():
+            return given
+        linear = [j for j in self._affine if np.isnan(given[:, j]).all()]
+        best, least = given.copy(), np.full(len(fits), np.inf)
+        for candidate in candidates:
+            inside = np.clip(candidate, curves.low, curves.high)
+            points = np.where(np.isnan(given), inside, given)
+            points, values = affine.solved(curves, points, linear)
+            best[values < least], least = (
+                points[values < least],
+                np.minimum(values, least),
+            )
+        return best
+
+    def _descend(self, fits: np.ndarray, starts: np.ndarray) -> None:
+        """Run XLA briefly and then at length, and NumPy on what is still not clear."""
+        budget = self._options.iterations(self._size, single.QUICK_ITERATIONS)
+        budgets = [min(_FIRST_ITERATIONS, budget), budget] * bool(self._compiled)
+        for number, iterations in enumerate([*budgets, budget]):
+            curves = self._curves.take(fits)
+            if self._compiled and number < len(budgets):
+                ends = self._compiled(curves, starts, iterations)
+            else:
+                ends = descent.descend(curves, starts, iterations)
+            is_last = ends.is_clear | (number == len(budgets))
+            self._keep(
+                fits[is_last],
+                Solutions.of(curves, ends, self._options.noise.absolute_sigma),
+                is_last,
+            )
+            fits, starts = fits[~is_last], ends.point.T[~is_last]
+            if not len(fits):
+                return
+
+    def _keep(self, fits: np.ndarray, new: Solutions, chosen: np.ndarray) -> None:
+        """Take the `chosen` attempts, which are at `fits`, where they are better."""
+        is_better = chosen.copy()
+        is_better[chosen] = new.rank()[chosen] < self._best.rank(fits)
+        for table, rows in zip(self._best, new, strict=True):
+            table[fits[is_better[chosen]]] = rows[is_better]
+
+    def _search(self, fit: int) -> None:
+        """Do all that is done for a single fit, and learn from it."""
+        curves, self._is_settled[fit] = self._curves.take([fit]), True
+        attempt = single.fit(curves, self._starts[fit], self._options)
+        self._keep(np.array([fit]), attempt.solution, np.ones(1, bool))
+        if attempt.findings is not None:
+            self._affine = max(self._affine, attempt.findings.affine, key=len)
+        if np.isfinite(attempt.solution.values).all():
+            self._pool = np.r_[attempt.solution.values, self._pool]
+
+    def _robustly(self, fit: int) -> None:
+        """Each has its own scale and weights, so such fits run one by one."""
+        if not self._is_settled[fit]:
+            start = self._starts_for(np.array([fit]), self._pool)[0]
+            attempt = single.fit(self._curves.take([fit]), start, self._options)
+            self._keep(np.array([fit]), attempt.solution, np.ones(1, bool))
+
+    def _has_gained_from_a_round(self) -> bool:
+        """Search for the most doubtful fits, and try all others from what is known."""
+        best, doubtful = self._best, self._doubtful()
+        if not len(doubtful):
+            return False
+        # Without a fit, the constant is all that is known to explain the data.
+        has_failed = best.status[doubtful] != Status.MINIMUM
+        before = np.concatenate(
+            [squares(self._curves.take(b).centred()) for b in self._blocks(doubtful)]
+        )
+        before = np.where(has_failed, before, best.chi_square[doubtful])
+        for fit in doubtful[:_SEARCHED]:
+            self._search(fit)
+        if len(self._pool):
+            for block in self._blocks(doubtful[_SEARCHED:]):
+                candidates = self._variants(block[0])
+                self._descend(block, self._starts_for(block, candidates, anew=True))
+        after, spare = best.chi_square[doubtful], best.degrees_of_freedom[doubtful]
+        is_gain = before - after > _SIGNIFICANT * after / np.fmax(spare, 1)
+        is_gain &= before - after > self._curves.function.epsilon**0.5 * before
+        return bool(np.any(is_gain & (best.status[doubtful] == Status.MINIMUM)))
+
+    def _agree_on_signs(self) -> None:
+        """Where a sign makes no difference, as a width's, give it that of the pool."""
+        best, slack = self._best, 1 + self._curves.function.epsilon**0.5
+        for unknown in sorted(
+            {*range(self._size * bool(len(self._pool)))} - {*self._affine}
+        ):
+            differs = best.values[:, unknown] * np.median(self._pool[:, unknown]) < 0
+            for block in self._blocks(
+                np.flatnonzero(differs & (best.status == Status.MINIMUM))
+            ):
+                curves, points = self._curves.take(block), best.values[block]
+                points[:, unknown] *= -1
+                inside = np.clip(points, curves.low, curves.high)
+                points, values = affine.solved(curves, inside, self._affine)
+                if (is_same := values <= slack * best.chi_square[block]).any():
+                    best.chi_square[block[is_same]] = np.inf
+                    self._descend(block[is_same], points[is_same])
+
+    def _doubtful(self) -> np.ndarray:
+        """Return the fits that may have a better minimum, the most suspect first."""
+        best, is_limited = self._best, self._options.maxfev is not None
+        has_failed = best.status != Status.MINIMUM
+        has_failed &= ~(is_limited & (best.status == Status.RUNNING))
+        fits = np.flatnonzero(~self._is_settled & (has_failed | self._is_open))
+        if not len(fits):
+            return fits
+        patterns = np.concatenate(
+            [
+                search.pattern(self._curves.take(block), best.values[block])
+                for block in self._blocks(fits)
+            ]
+        )
+        misfits = best.chi_square[fits]
+        is_odd = (patterns > search.UNLIKE_NOISE) | (misfits > 3 * np.median(misfits))
+        order = np.argsort(-patterns, kind="stable")
+        return fits[order[(has_failed[fits] | is_odd)[order]]]
+
+    def _variants(self, fit: int) -> np.ndarray:
+        """Return the pool's newest points, and others that differ from them in parts."""
+        curves, pool = self._curves.take([fit]), self._pool[:8]
+        nowhere = np.full(self._size, np.nan)
+        drawn = Draws(curves, np.zeros(curves.function.size), nowhere, self._random)(
+            _VARIANTS
+        )
+        varies = ~np.isin(np.arange(self._size), self._affine)
+        parents = self._random.permutation(pool)
+        return np.r_[pool, search.mutated(parents, drawn, varies, self._random)]

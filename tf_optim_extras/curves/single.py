@@ -1,0 +1,268 @@
+"""One fit, from its start or a search to its errors.
+
+Most end at a minimum that `lockstep` finds clear, after as few evaluations as possible.
+Any other goes on with the solver and the test of a minimum of `least_squares`. The
+errors are those of `covariance`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.ndimage
+
+from tf_optim_extras.curves import descent
+from tf_optim_extras.curves.draws import variables_of
+from tf_optim_extras.curves.model import Curves, Index, squares
+from tf_optim_extras.curves.search import UNLIKE_NOISE, Findings, pattern, search
+from tf_optim_extras.fitting import residuals as scatter
+from tf_optim_extras.fitting.covariance import judged_errors, on_bounds
+from tf_optim_extras.fitting.factor import FittedPoint
+from tf_optim_extras.gauss_newton.lockstep import Ends
+from tf_optim_extras.gauss_newton.on_arrays import ArrayProblem
+from tf_optim_extras.gauss_newton.solver import loss_rounding
+from tf_optim_extras.problem.bounds import Box
+from tf_optim_extras.problem.robust import Robust
+from tf_optim_extras.solver.statuses import Ending, Status
+
+#: The iterations in `lockstep`, and those after it unless `maxfev` is given.
+QUICK_ITERATIONS, _ITERATIONS = 100, 1000
+# The variances by which a failed fit's χ² must be lower than a converged one's, to win.
+_HANDICAP = 4.0
+# How far from a point, in standard errors, its curvature is measured.
+_PROBE = 0.5
+# How often a lower point may be found there.
+_RESTARTS = 6
+_NO_START = Ending(
+    Status.NON_FINITE,
+    "`f` fails or is not finite at the start, and at all that the search tried. Look "
+    "for a logarithm, root or division outside its domain, or pass `p0` or `bounds`.",
+)
+_CLEAR = Ending(Status.MINIMUM, "No step lowers χ², and no point nearby is lower.")
+_SPENT = Ending(
+    Status.RUNNING, "It has not ended in time. Raise `maxfev`, or set `bounds`."
+)
+
+
+class FitOptions(NamedTuple):
+    """The arguments of `curve_fit` that say how to fit."""
+
+    noise: scatter.NoiseModel
+    maxfev: int | None
+    seed: int
+
+    @property
+    def robust(self) -> Robust | None:
+        """The robust loss, if any."""
+        return self.noise.robust
+
+    def iterations(self, unknowns: int, default: int) -> int:
+        """Return those that `maxfev` allows. Each takes a point and its differences."""
+        if self.maxfev is None:
+            return default
+        return max(self.maxfev // (unknowns + 1) - 1, 0)
+
+
+class Solutions(NamedTuple):
+    """Arrays with a row for each fit."""
+
+    values: np.ndarray
+    covariance: np.ndarray
+    chi_square: np.ndarray
+    degrees_of_freedom: np.ndarray
+    variance: np.ndarray  # Of the noise, in units of σ².
+    status: np.ndarray
+
+    @classmethod
+    def failed(cls, count: int, unknowns: int) -> "Solutions":
+        """Return those of fits that have not got anywhere."""
+        shapes = (unknowns,), (unknowns, unknowns), (), (), ()
+        arrays = (np.full((count, *shape), np.nan) for shape in shapes)
+        return cls(*arrays, np.full(count, Status.NON_FINITE, np.int8))
+
+    @classmethod
+    def of(cls, curves: Curves, ends: Ends, absolute_sigma: bool) -> "Solutions":
+        """Return those of `lockstep`, with the covariance s²(JᵀJ)⁻¹."""
+        point, inverse = ends.point.T, ends.inverse.T
+        spare = curves.rows - np.count_nonzero(np.diagonal(ends.inverse), 1)
+        variance = np.where(spare > 0, ends.value / spare, np.inf)
+        if absolute_sigma:
+            variance = np.ones_like(variance)
+        covariance = inverse * variance[:, None, None]
+        if curves.is_bounded:
+            on_bound = (point == curves.low) != (point == curves.high)
+            covariance[on_bound[:, None] | on_bound[..., None]] = np.nan
+        status = np.select(
+            [ends.is_clear, ~np.isfinite(ends.value), ends.ended],
+            [Status.MINIMUM, Status.NON_FINITE, Status.NO_MINIMUM],
+            Status.RUNNING,
+        )
+        return cls(point, covariance, ends.value, spare, variance, status)
+
+    def rank(self, fits: Index = slice(None)) -> np.ndarray:
+        """Return numbers by which to compare two attempts. The lower is the better."""
+        handicap = _HANDICAP / np.fmax(self.degrees_of_freedom[fits], 1)
+        has_failed = self.status[fits] != Status.MINIMUM
+        ranks = self.chi_square[fits] * (1 + handicap * has_failed)
+        return np.where(np.isnan(ranks), np.inf, ranks)
+
+
+class Attempt(NamedTuple):
+    """One fit, with what is to be said of it."""
+
+    solution: Solutions
+    message: str
+    doubts: list[str]  # Warnings about its errors.
+    findings: Findings | None = None
+    is_clear: bool = False
+
+
+def fit(curves: Curves, start: np.ndarray, options: FitOptions) -> Attempt:
+    """Fit from `start`. Search for its NaNs, and for all unknowns if that fails."""
+    is_fixed, is_open = curves.low[0] == curves.high[0], np.isnan(start)
+    if is_open.any():
+        first = searched(curves, start, start * np.nan, options)
+    else:
+        first = finished(curves, start, options)
+    status = first.solution.status[0]
+    is_spent = status == Status.RUNNING and options.maxfev is not None
+    if is_spent or (is_open | is_fixed).all():
+        return first
+
+    def explains_all(attempt: Attempt) -> bool:
+        return pattern(curves, attempt.solution.values)[0] <= UNLIKE_NOISE
+
+    # A whole start that leads straight to a minimum has chosen that one.
+    is_chosen = options.robust or (first.is_clear and not is_open.any())
+    if status == Status.MINIMUM and (is_chosen or explains_all(first)):
+        return first
+    second = searched(curves, np.where(is_fixed, start, np.nan), start, options)
+    is_better = second.solution.rank()[0] < first.solution.rank()[0]
+    has_converged = second.solution.status[0] == Status.MINIMUM
+    if status == Status.MINIMUM:
+        if not (is_better and has_converged and explains_all(second)):
+            return first
+    elif not (is_better or (options.robust and has_converged)):
+        return first._replace(
+            message=f"{first.message} A search found no better start."
+        )
+    preface = "`p0` did not lead to a good fit, so a search found another start."
+    return second._replace(message=f"{preface} {second.message}")
+
+
+def searched(
+    curves: Curves, start: np.ndarray, hints: np.ndarray, options: FitOptions
+) -> Attempt:
+    """Search, and finish the best point."""
+    view = _without_spikes(curves) if options.robust else curves
+    findings = search(view, start, hints, np.random.default_rng(options.seed))
+    if not len(findings.points):
+        return Attempt(Solutions.failed(1, len(start)), _NO_START.message, [], findings)
+    return finished(curves, findings.points[0], options)._replace(findings=findings)
+
+
+def finished(curves: Curves, start: np.ndarray, options: FitOptions) -> Attempt:
+    """Go from a start to the nearest minimum."""
+    function, box = curves.function, Box(curves.low[0], curves.high[0])
+    budget = options.iterations(len(start), _ITERATIONS)
+    quick = 0 if options.robust else min(budget, QUICK_ITERATIONS)
+    for _ in range(_RESTARTS):
+        ends = descent.descend(curves, start[None], quick)
+        found = Solutions.of(curves, ends, options.noise.absolute_sigma)
+        left = budget if ends.ended[0] else budget - quick
+        if not left or not np.isfinite(ends.value[0]):
+            ending = _SPENT if np.isfinite(ends.value[0]) else _NO_START
+            found.covariance[:], found.status[:] = np.nan, ending.status
+            return Attempt(found, ending.message, [])
+        if options.robust or not ends.is_clear[0] or found.variance[0] == np.inf:
+            break
+        start = _lowest_nearby(curves, ends)
+        if np.isnan(start).any():
+            break
+        if np.array_equal(start, found.values[0]):
+            doubts: list[str] = []
+            at = FittedPoint(start, np.arange(len(start)), box)
+            on_bounds(at, function.names, doubts.append)
+            return Attempt(found, _CLEAR.message, doubts, is_clear=True)
+    return _tested(curves, found.values[0], left, options)
+
+
+def _lowest_nearby(curves: Curves, ends: Ends) -> np.ndarray:
+    """Look for a way off a saddle, which JᵀJ cannot show. NaN if the domain ends."""
+    point, inverse, value = ends.point[:, 0], ends.inverse[..., 0], ends.value[0]
+    if not (free := np.diag(inverse) > 0).any():
+        return point
+    sizes = np.sqrt(np.diag(inverse))[free]
+    spreads, axes = np.linalg.eigh(inverse[np.ix_(free, free)] / np.outer(sizes, sizes))
+    rows, epsilon = curves.rows[0], curves.function.epsilon
+    rounding = 64 * loss_rounding(value, ends.norms[:, 0], point, rows, epsilon)
+    rise = _PROBE**2 * value / rows + 16 * rounding
+    # JᵀJ predicts that rise along each of these, and no coupling between them.
+    moves = np.zeros((len(sizes), len(point)))
+    moves[:, free] = (axes * np.sqrt(rise * abs(spreads))).T * sizes
+
+    def tried(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        trials = np.clip(point + offsets, curves.low, curves.high)
+        return trials, squares(curves.residuals(trials)) - value
+
+    (i, j), pairs = np.tril_indices(len(moves)), np.zeros((len(moves), len(moves)))
+    trials, rises = tried((moves[i] + moves[j]) / 2)
+    if not np.isfinite(rises).all():
+        return point * np.nan
+    pairs[i, j] = pairs[j, i] = rises
+    hessian = 2 * pairs - (np.diag(pairs) + np.diag(pairs)[:, None]) / 2
+    curvatures, directions = np.linalg.eigh(hessian)
+    if curvatures[0] < rise / 4:
+        lengths = np.outer([1, -1], 4.0 ** -np.arange(3)).reshape(-1, 1)
+        trials, rises = tried(lengths * (directions[:, 0] @ moves))
+    is_lower = rises < -rounding - 1e-6 * rise
+    return trials[is_lower][rises[is_lower].argmin()] if is_lower.any() else point
+
+
+def _tested(
+    curves: Curves, start: np.ndarray, iterations: int, options: FitOptions
+) -> Attempt:
+    """Do what `least_squares` and `covariance` do."""
+    curves = curves.impatient(start[None])
+    function, box = curves.function, Box(curves.low[0], curves.high[0])
+    is_data = np.broadcast_to(curves.weights[0] > 0, function.size)
+
+    def residuals_at(point: np.ndarray) -> np.ndarray:
+        return curves.residuals(point[None])[0, is_data]
+
+    problem = ArrayProblem(residuals_at, box, function.epsilon, options.robust)
+    point, ending = problem.solve(start, iterations, function.names.__getitem__)
+    values, jacobian = problem.expanded(point)
+    found = Solutions.failed(1, len(point))
+    found.values[0], found.chi_square[0] = point, squares(values)
+    found.degrees_of_freedom[0] = len(values) - np.sum(box.low < box.high)
+    if ending.name != "converged":
+        ending = _SPENT if ending.name == "max_iterations" else ending
+        found.status[0] = ending.status
+        return Attempt(found, ending.message, [])
+    at, doubts = FittedPoint(point, np.arange(len(point)), box), list[str]()
+    # Differences have only two thirds of the function's digits.
+    precision = 16 * function.epsilon ** (2 / 3)
+    factor = scatter.of_arrays(values, jacobian, at, options.noise, precision)
+    advice = "Remove one of them, or hold it with `fixed`."
+    advice += " Or float32 hides the effect: use float64." * (function.epsilon > 1e-10)
+    errors = judged_errors(factor, at, function.names, advice, doubts.append)
+    found.status[0], found.covariance[0] = Status.MINIMUM, errors.matrix
+    found.variance[0] = np.inf if factor.noise is None else np.square(factor.noise)
+    if factor.degrees_of_freedom < np.inf:
+        found.degrees_of_freedom[0] = factor.degrees_of_freedom
+    return Attempt(found, ending.message, doubts)
+
+
+def _without_spikes(curves: Curves) -> Curves:
+    """Leave out points far from their neighbours, to which a search would cling."""
+    every, y = 1 + curves.function.is_complex, curves.y[0]
+    order = (
+        np.argsort(variables_of(curves)[0])
+        if len(variables_of(curves)[0]) * every == len(y)
+        else np.arange(len(y) // every)
+    )
+    rows = y.reshape(-1, every)[order]
+    gaps = np.empty_like(rows)
+    gaps[order] = abs(rows - scipy.ndimage.median_filter(rows, (7, 1), mode="mirror"))
+    is_spike = gaps.reshape(1, -1) > 6 * np.quantile(gaps, 0.75)
+    return curves._replace(weights=np.where(is_spike, 0.0, curves.weights))
