@@ -17,10 +17,13 @@ from tf_optim_extras.curves import affine
 from tf_optim_extras.curves.descent import descend
 from tf_optim_extras.curves.draws import Draws, variables_of
 from tf_optim_extras.curves.model import Curves, squares
+from tf_optim_extras.gauss_newton.lockstep import Ends
+from tf_optim_extras.gauss_newton.solver import loss_rounding
 
 _DRAWS = 4096
-# How many points go on to each stage, and its iterations.
-_STAGES = (192, 12), (16, 80)
+# How many draws take a few steps, and how many of those then take many.
+_BRIEF_POINTS, _LONG_POINTS = 192, 16
+_BRIEF, _LONG = 12, 80
 # A function that takes one point at a time gets this many times fewer.
 _THRIFT = 8
 # The most rounds, and those without a gain that end it if the residuals show a pattern.
@@ -75,10 +78,10 @@ def search(
         signal = curves.y[0] if number % 2 else -curves.misfits(best[:1])[0]
         draws = Draws(curves, signal.astype(float), hints, random)
     if len(best) and curves is not whole:
-        ends = descend(whole, best[:4], _STAGES[0][1])
-        best, values = _distinct(ends.point.T, ends.value)
+        ends = descend(whole, best[:4], _BRIEF)
+        best, values = _distinct(ends.point.T, _scores(whole, ends))
     if len(best):
-        best[0] = _plainest(curves, best[0], linear, varies, draws)
+        best[0] = _plainest(curves, best, linear, varies, _BRIEF * is_quick)
     return Findings(best, linear)
 
 
@@ -121,18 +124,18 @@ def _improved(
     random: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     points, values = affine.solved(curves, points, linear)
-    for count, iterations in _STAGES:
-        points, values = _distinct(points, values, 4 * count // thrift)
-        if not len(points):
-            break
-        kept = max(count // thrift, 3)
-        if iterations == _STAGES[0][1] and len(points) > kept:
-            # The very best draws are often all in one valley.
-            others = random.permutation(np.arange(kept // 2, len(points)))
-            points = points[np.r_[: kept // 2, others]]
-        ends = descend(curves, points[:kept], iterations, retries=0)
-        points, values = ends.point.T, ends.value
-    return points, values
+    first, second = _BRIEF_POINTS // thrift, max(_LONG_POINTS // thrift, 3)
+    points = _distinct(points, values, 4 * first)[0]
+    if not len(points):
+        return points, np.zeros(0)
+    # The very best draws are often all in one valley.
+    points[first // 2 :] = random.permutation(points[first // 2 :])
+    ends = descend(curves, points[:first], _BRIEF, retries=0)
+    ends = descend(curves, ends.point.T, 0)  # For true norms.
+    points = _distinct(ends.point.T, _scores(curves, ends), second)[0]
+    if len(points):
+        ends = descend(curves, points, _LONG)
+    return ends.point.T, _scores(curves, ends)
 
 
 def _distinct(
@@ -144,56 +147,63 @@ def _distinct(
     return points[order[is_new][:count]], values[order[is_new][:count]]
 
 
+def _scores(curves: Curves, ends: Ends) -> np.ndarray:
+    """Return χ² at its worst. A huge frequency could fit the noise with its rounding."""
+    at = ends.value, ends.norms, ends.point
+    return ends.value + 1e3 * loss_rounding(*at, curves.rows, curves.function.epsilon)
+
+
 def _plainest(
-    curves: Curves,
-    point: np.ndarray,
-    linear: list[int],
-    varies: np.ndarray,
-    draws: Draws,
+    curves: Curves, best: np.ndarray, linear: list[int], varies: np.ndarray, steps: int
 ) -> np.ndarray:
-    """Among points with the same curve, find the one that a person would report.
+    """Among points that fit as well, find the one that a person would report.
 
     Its widths and heights are positive, its phases small, and its frequencies are no
     aliases. That is, few unknowns are negative, and their last digits matter least.
     """
-    places, steps = np.flatnonzero(varies), _aliasing_steps(curves)
-    curve = curves.residuals(point[None])
-    same = curves.function.epsilon**0.5 * squares(curves.centred()) + 1e-4 * squares(
-        curve
-    )
+    point, places, spacings = best[0], np.flatnonzero(varies), _spacings(curves)
+    spread = squares(curves.centred())
+    least = squares(curves.residuals(point[None])) + curves.function.epsilon * spread
     for _ in range(2 * len(places)):
-        trials = [point]
-        for chosen in itertools.combinations_with_replacement(places, 2):
-            for value in _equivalents(point[chosen[0]], steps):
-                trials.append(point.copy())
-                trials[-1][list(chosen)] = -point[chosen[1]]
-                trials[-1][chosen[0]] = value
-        inside = np.clip(trials, curves.low, curves.high)
+        trials = list(best)
+        for pair in itertools.combinations_with_replacement(places, 2):
+            trials.append(np.where(np.isin(np.arange(len(point)), pair), -point, point))
+        for place in places:
+            for value in _folded(point[place], spacings):
+                trials.append(np.where(np.arange(len(point)) == place, value, point))
+        inside = np.unique(np.clip(trials, curves.low, curves.high), axis=0)
         points = np.r_[[point], affine.solved(curves, inside, linear)[0]]
-        points = points[squares(curves.residuals(points) - curve) <= same]
-        costs = np.log(squares(descend(curves, points, 0).norms.T * points)) / 2
-        costs += 0.5 * np.sum(points < 0, 1)
-        if not np.nanmin(costs, initial=np.inf) < costs[0] - 1e-2:
+        ends = descend(curves, points, steps)
+        costs = np.log1p(abs(ends.norms * ends.point) / np.sqrt(100 * spread)).sum(0)
+        # An alias may fit the noise a little better than the true frequency.
+        slack = np.where(costs < costs[0] - 1.5, 10 / curves.rows, 1e-4)
+        ceiling = least * (1 + slack)
+        costs += np.where(varies, 0.7, 0.6) @ (ends.point < 0)
+        costs[~(ends.value <= ceiling) | np.isnan(costs)] = np.inf
+        if not costs.min() < costs[0] - 0.05:
             break
-        point = points[np.nanargmin(costs)]
+        point = ends.point[:, costs.argmin()]
     return point
 
 
-def _aliasing_steps(curves: Curves) -> list[float]:
-    """Return the spacings of the variables."""
-    gaps = (np.diff(np.unique(x[np.isfinite(x)])) for x in variables_of(curves))
-    return [gap.min() for gap in gaps if len(gap)]
+def _spacings(curves: Curves) -> np.ndarray:
+    """Return the step of each variable that lies on a grid."""
+    steps = []
+    for x in variables_of(curves):
+        if len(gaps := np.diff(np.unique(x[np.isfinite(x)]))):
+            multiples = gaps / gaps.min()
+            if np.allclose(multiples, multiples.round(), 0, 1e-2):
+                steps.append(gaps.sum() / multiples.round().sum())
+    return np.array(steps)
 
 
-def _equivalents(value: float, steps: list[float]) -> np.ndarray:
-    """Return what an unknown could be instead, as a width, phase, frequency or period."""
-    turns = np.array(
-        [np.pi, 2 * np.pi, *(c / s for s in steps for c in (1, 2 * np.pi))]
-    )
-    rates = 1 / np.array(steps)
-    folded = [(value + turns / 2) % turns - turns / 2, value % turns[:2]]
-    folded.append(1 / ((1 / value + rates / 2) % rates - rates / 2))
-    return np.r_[-value, *folded, *(-f for f in folded)]
+def _folded(value: float, spacings: np.ndarray) -> np.ndarray:
+    """Return what an unknown could be instead, as a phase, a frequency or a period."""
+    turns, rates = np.r_[1 / spacings, 2 * np.pi / spacings], 1 / spacings
+    phases = np.array([value, -value, value + np.pi]) % (2 * np.pi)
+    frequencies = abs((value + turns / 2) % turns - turns / 2)
+    periods = 1 / abs((1 / value + rates / 2) % rates - rates / 2)
+    return np.r_[phases, frequencies, periods]
 
 
 def _sampled(curves: Curves, probes: np.ndarray, random: np.random.Generator) -> Curves:

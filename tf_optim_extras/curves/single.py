@@ -32,6 +32,8 @@ _HANDICAP = 4.0
 _PROBE = 0.5
 # How often a lower point may be found there.
 _RESTARTS = 6
+# Terms this many times as large as the data, which nothing fixes, are running off.
+_CANCELLING = 1e3
 _NO_START = Ending(
     Status.NON_FINITE,
     "`f` fails or is not finite at the start, and at all that the search tried. Look "
@@ -235,14 +237,19 @@ def _tested(
     found = Solutions.failed(1, len(point))
     found.values[0], found.chi_square[0] = point, squares(values)
     found.degrees_of_freedom[0] = len(values) - np.sum(box.low < box.high)
+    at, doubts = FittedPoint(point, np.arange(len(point)), box), list[str]()
+    if ending.name == "converged":
+        # Differences have only two thirds of the function's digits.
+        precision = 16 * function.epsilon ** (2 / 3)
+        factor = scatter.of_arrays(values, jacobian, at, options.noise, precision)
+        # Nor can they follow a valley as far as the test of a minimum expects.
+        terms = np.where(factor.unfixed, squares((jacobian * point).T), 0)
+        if terms.max() > _CANCELLING**2 * squares(curves.weighted(curves.y))[0] > 0:
+            ending = Ending.of(Status.RUN_OFF, name=function.names[terms.argmax()])
     if ending.name != "converged":
         ending = _SPENT if ending.name == "max_iterations" else ending
         found.status[0] = ending.status
         return Attempt(found, ending.message, [])
-    at, doubts = FittedPoint(point, np.arange(len(point)), box), list[str]()
-    # Differences have only two thirds of the function's digits.
-    precision = 16 * function.epsilon ** (2 / 3)
-    factor = scatter.of_arrays(values, jacobian, at, options.noise, precision)
     advice = "Remove one of them, or hold it with `fixed`."
     advice += " Or float32 hides the effect: use float64." * (function.epsilon > 1e-10)
     errors = judged_errors(factor, at, function.names, advice, doubts.append)
