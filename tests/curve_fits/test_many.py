@@ -4,6 +4,7 @@ import _thread
 
 import numpy as np
 import pytest
+import scipy.special
 import tensorflow as tf
 
 import tf_optim_extras as toe
@@ -149,6 +150,19 @@ def test_a_function_that_would_mix_the_fits_up(jit):
     fit = toe.curve_fit(f, T, Y[0], [400, 1, 1], jit_compile=jit)
     one = lambda y: scipys(lambda *a: f(*a).numpy(), T, y, [400, 1, 1])  # noqa: E731
     assert_same(fit, each(one, Y[0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("factor", [1, 1 + 2j])
+def test_numpy_and_scipy_functions_are_compiled(in_numpy, factor):
+    def f(t, height, lifetime, floor):
+        step = np.where(t > 2, scipy.special.erf(t / lifetime), 1) / np.sqrt(np.pi)
+        return (factor * (decay(t, height, lifetime, 0) + floor**2 * step)).ravel()
+
+    y = f(T, 30, 2, 3) + Y[0] - Y[1]
+    fit = toe.curve_fit(f, T, y, START, jit_compile=True)
+    assert not in_numpy
+    assert_same(fit, each(lambda y: toe.curve_fit(f, T, y, START), y))
 
 
 @pytest.mark.slow

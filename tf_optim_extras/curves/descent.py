@@ -1,7 +1,5 @@
 """Runs `lockstep` in NumPy, on differences, so that the function may be any code."""
 
-from typing import TypeVar
-
 import numpy as np
 
 from tf_optim_extras.curves.model import Curves, Index, squares
@@ -9,7 +7,6 @@ from tf_optim_extras.gauss_newton import lockstep
 from tf_optim_extras.gauss_newton.lockstep import Ends, Fits, LockstepState, Quadratic
 from tf_optim_extras.problem.bounds import Box
 
-T = TypeVar("T", Quadratic, LockstepState)
 # A difference is taken again if it is off its best size by more than this factor.
 _OFF = 1e3
 # The most that a difference's step changes at a time.
@@ -63,19 +60,14 @@ def _spreads_of(curves: Curves) -> np.ndarray:
     return np.array([np.where(is_flat, length, spread), length])
 
 
-def _taken(state: T, chosen: np.ndarray) -> T:
-    parts = (
-        _taken(a, chosen) if isinstance(a, tuple) else a[..., chosen] for a in state
-    )
-    return type(state)(*parts)
+def _taken(state: LockstepState, chosen: np.ndarray) -> LockstepState:
+    at = Quadratic(*(array[..., chosen] for array in state.at))
+    return LockstepState(at, *(array[..., chosen] for array in state[1:]))
 
 
-def _put(state: T, chosen: np.ndarray, part: T) -> None:
-    for whole, new in zip(state, part, strict=True):
-        if isinstance(whole, tuple):
-            _put(whole, chosen, new)
-        else:
-            whole[..., chosen] = new
+def _put(state: LockstepState, chosen: np.ndarray, part: LockstepState) -> None:
+    for whole, new in zip(state.at + state[1:], part.at + part[1:], strict=True):
+        whole[..., chosen] = new
 
 
 def _expanded(

@@ -76,10 +76,8 @@ def plot(
     if has_one_x and (finer := _finer(band, curves.x, at_data[0])) is not None:
         grid, smooth = finer
     sigma = function.shaped(np.broadcast_to(curves.sigma(), curves.y.shape), ()).ravel()
-    has_sigma = curves.whitener is not None or bool(
-        np.any(curves.weights % 1 != 0) or curves.weights.max() != 1
-    )
-    parts = {"": np.real}
+    has_sigma = bool(np.nanmax(abs(curves.sigma() - 1)) > 0)
+    parts: dict[str, Callable[[np.ndarray], np.ndarray]] = {"": np.real}
     if function.is_complex:
         parts = {", real part": np.real, ", imaginary part": np.imag}
     for number, (words, part) in enumerate(parts.items()):

@@ -131,7 +131,7 @@ class Fit:
 
     @property
     def aic(self) -> ByFit:
-        """n·ln(χ²/n) + 2k for n points and k unknowns. With `absolute_sigma`, χ² + 2k."""
+        """n·ln(χ²/n) + 2k, for n points and k unknowns. An absolute σ gives χ² + 2k."""
         return self._criterion(2.0)
 
     @property
@@ -228,9 +228,7 @@ class Fit:
         """
         inputs.by_name({name: None}, self.names, "name")
         if self._is_robust:
-            raise ValueError(
-                "A `robust` fit does not minimise χ², so it has no profile. Use `errors`."
-            )
+            raise ValueError("A `robust` fit has no profile of χ². Use its `errors`.")
         if not self._leading:
             self._require_success()
         found, unknown = self._found, self.names.index(name)
@@ -273,7 +271,8 @@ class Fit:
     def __iter__(self) -> Iterator[np.ndarray]:
         if not self._leading:
             self._require_success()
-        return iter((self._by_fit(self._found.values).copy(), self.covariance.copy()))
+            return iter((self._found.values[0].copy(), self.covariance.copy()))
+        return iter((self._by_fit(self._found.values), self.covariance))
 
     def __getitem__(self, index: int) -> np.ndarray:
         return tuple(self)[index]

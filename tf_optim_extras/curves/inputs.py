@@ -164,8 +164,8 @@ def _starts(f: UserFunction, p0: Nest) -> tuple[tuple[str, ...], list[np.ndarray
     if p0 is None or hasattr(p0, "keys"):
         if not names or rest is not None:
             raise ValueError(
-                "The unknowns of `f` have no names, so their number is not known. Write "
-                "`f(x, a, b)`, or pass `p0` as a list, with None for an open start."
+                "The unknowns of `f` have no names, so their number is not known. "
+                "Write `f(x, a, b)`, or pass `p0` as a list, with None for no start."
             )
         given = by_name(p0, names, "p0")
         return tuple(names), [_numbers(given.get(n, np.nan), "p0") for n in names]
@@ -217,8 +217,8 @@ def _limits(bounds: Nest, names: Sequence[str]) -> list[tuple[np.ndarray, np.nda
     if isinstance(bounds, Mapping):
         by_name(bounds, names, "bounds")
     return [
-        checked_limits(*pair, f"{name!r} in `bounds`")
-        for name, pair in zip(names, pairs, strict=True)
+        checked_limits(low, high, f"{name!r} in `bounds`")
+        for name, (low, high) in zip(names, pairs, strict=True)
     ]
 
 

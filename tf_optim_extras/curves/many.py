@@ -1,6 +1,7 @@
 """Many fits: all in step, and then further attempts for those that look wrong."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tf_optim_extras import devices
 from tf_optim_extras._types import Switch
@@ -10,12 +11,13 @@ from tf_optim_extras.curves.draws import Draws
 from tf_optim_extras.curves.model import Curves, squares
 from tf_optim_extras.curves.single import FitOptions, Solutions
 from tf_optim_extras.drivers.loop import progress_bar
+from tf_optim_extras.gauss_newton.lockstep import Ends
 from tf_optim_extras.solver.statuses import Status
 
 # From this many entries in all Jacobians, XLA repays the seconds of compiling.
 _WORTH_COMPILING = 2 * 10**7
 # A compiled chunk waits for its slowest fit. So those that need more go on together.
-_FIRST_ITERATIONS = 8
+_FIRST_ITERATIONS = 5
 # The fits that get a search of their own in each round.
 _SEARCHED = 3
 # The starts that a round tries on each doubtful fit, beside the searches' results.
@@ -34,6 +36,7 @@ class ManyFits:
         self._count, self._size = len(curves.y), starts.shape[1]
         self._starts = np.broadcast_to(starts, (self._count, self._size))
         self._is_open = np.isnan(starts).any()
+        self._absolute_sigma = options.noise.absolute_sigma
         self._random = np.random.default_rng(options.seed)
         self._best = Solutions.failed(self._count, self._size)
         #: Whether a fit has had a search of its own, or cannot be fitted at all.
@@ -53,7 +56,7 @@ class ManyFits:
         self._compile(possible, jit_compile)
         bar = progress_bar(len(possible), self._verbose, "fit")
         if options.robust:
-            for fit in possible:
+            for fit in possible.tolist():
                 self._robustly(fit)
                 if bar:
                     bar.add(1)
@@ -62,8 +65,7 @@ class ManyFits:
                 self._descend(block, self._starts_for(block, self._pool))
                 if bar:
                     bar.add(len(block))
-            while self._has_gained_from_a_round():
-                pass
+            self._try_again()
             self._agree_on_signs()
         has_failed = best.status != Status.MINIMUM
         for array in best[:-1]:
@@ -72,7 +74,7 @@ class ManyFits:
 
     def _blocks(self, fits: np.ndarray) -> list[np.ndarray]:
         """Split the fits into parts of about half a second."""
-        residuals = 2**22 if self._compiled else 2**19
+        residuals = 2**23 if self._compiled else 2**19
         size = max(residuals // self._curves.function.size, 1)
         return [fits[start : start + size] for start in range(0, len(fits), size)]
 
@@ -86,7 +88,7 @@ class ManyFits:
 
     def _compile(self, fits: np.ndarray, jit_compile: Switch) -> None:
         """Use XLA if that pays, and if it gives what NumPy does on some of the fits."""
-        curves, some = self._curves, fits[:32]
+        curves, some = self._curves, fits[:16]
         if jit_compile == "auto":
             is_large = curves.y.size * self._size >= _WORTH_COMPILING
             is_wanted = is_large and devices.suits_xla([])
@@ -94,19 +96,21 @@ class ManyFits:
             is_wanted = jit_compile
         if not is_wanted or self._options.robust or curves.whitener is not None:
             return
-        own, starts = curves.take(some), self._starts_for(some, self._pool)
+        starts, found = self._starts_for(some, self._pool), list[Ends]()
         try:
-            compiled = CompiledDescent(curves, self._count)
-            found = compiled(own, starts, 0)
-        except Exception:
+            compiled = CompiledDescent(curves)
+            compiled(curves, some, starts, 0, lambda _, __, ends: found.append(ends))
+        except Exception as error:
             if jit_compile is True:
+                error.add_note("jit_compile=True needs an `f` that XLA can compile.")
                 raise
             return
-        wanted = descent.descend(own, starts, 0)
-        tolerance = 10 * curves.function.epsilon ** (1 / 3)
-        moves = (own.low < own.high).T & np.isfinite(found.norms + wanted.norms)
-        differs = abs(found.norms - wanted.norms) > tolerance * wanted.norms
-        if np.mean(differs & moves, 1).max() < 0.5:
+        wanted = descent.descend(own := curves.take(some), starts, 0)
+        ours, theirs = (
+            np.r_[e.norms * (own.low < own.high).T, [e.value]] for e in (*found, wanted)
+        )
+        differs = abs(ours - theirs) > 10 * curves.function.epsilon ** (1 / 3) * theirs
+        if np.mean(differs, 1).max() < 0.5:
             self._compiled = compiled
 
     def _starts_for(
@@ -133,35 +137,43 @@ class ManyFits:
     def _descend(self, fits: np.ndarray, starts: np.ndarray) -> None:
         """Run XLA briefly and then at length, and NumPy on what is still not clear."""
         budget = self._options.iterations(self._size, single.QUICK_ITERATIONS)
-        budgets = [min(_FIRST_ITERATIONS, budget), budget] * bool(self._compiled)
-        for number, iterations in enumerate([*budgets, budget]):
+        if self._compiled:
+            for iterations in (min(_FIRST_ITERATIONS, budget), budget):
+                fits, starts = self._left_by(self._compiled, fits, starts, iterations)
+        if len(fits):
             curves = self._curves.take(fits)
-            if self._compiled and number < len(budgets):
-                ends = self._compiled(curves, starts, iterations)
-            else:
-                ends = descent.descend(curves, starts, iterations)
-            is_last = ends.is_clear | (number == len(budgets))
-            self._keep(
-                fits[is_last],
-                Solutions.of(curves, ends, self._options.noise.absolute_sigma),
-                is_last,
-            )
-            fits, starts = fits[~is_last], ends.point.T[~is_last]
-            if not len(fits):
-                return
+            ends = descent.descend(curves, starts, budget)
+            self._keep(fits, Solutions.of(curves, ends, self._absolute_sigma))
 
-    def _keep(self, fits: np.ndarray, new: Solutions, chosen: np.ndarray) -> None:
-        """Take the `chosen` attempts, which are at `fits`, where they are better."""
-        is_better = chosen.copy()
-        is_better[chosen] = new.rank()[chosen] < self._best.rank(fits)
+    def _left_by(
+        self,
+        compiled: CompiledDescent,
+        fits: np.ndarray,
+        starts: np.ndarray,
+        steps: int,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Keep the clear ends. Return the other fits, and where they stand."""
+        is_left, points = np.zeros(len(fits), bool), np.empty_like(starts)
+
+        def use(chunk: slice, curves: Curves, ends: Ends) -> None:
+            is_left[chunk], points[chunk] = ~ends.is_clear, ends.point.T
+            found = Solutions.of(curves, ends, self._absolute_sigma)
+            self._keep(fits[chunk], found, ends.is_clear)
+
+        compiled(self._curves, fits, starts, steps, use)
+        return fits[is_left], points[is_left]
+
+    def _keep(self, fits: np.ndarray, new: Solutions, counts: ArrayLike = True) -> None:
+        """Take the attempts that count, where they are better."""
+        is_better = (new.rank() < self._best.rank(fits)) & np.asarray(counts)
         for table, rows in zip(self._best, new, strict=True):
-            table[fits[is_better[chosen]]] = rows[is_better]
+            table[fits[is_better]] = rows[is_better]
 
     def _search(self, fit: int) -> None:
         """Do all that is done for a single fit, and learn from it."""
         curves, self._is_settled[fit] = self._curves.take([fit]), True
         attempt = single.fit(curves, self._starts[fit], self._options)
-        self._keep(np.array([fit]), attempt.solution, np.ones(1, bool))
+        self._keep(np.array([fit]), attempt.solution)
         if attempt.findings is not None:
             self._affine = max(self._affine, attempt.findings.affine, key=len)
         if np.isfinite(attempt.solution.values).all():
@@ -172,29 +184,35 @@ class ManyFits:
         if not self._is_settled[fit]:
             start = self._starts_for(np.array([fit]), self._pool)[0]
             attempt = single.fit(self._curves.take([fit]), start, self._options)
-            self._keep(np.array([fit]), attempt.solution, np.ones(1, bool))
+            self._keep(np.array([fit]), attempt.solution)
 
-    def _has_gained_from_a_round(self) -> bool:
-        """Search for the most doubtful fits, and try all others from what is known."""
-        best, doubtful = self._best, self._doubtful()
-        if not len(doubtful):
-            return False
-        # Without a fit, the constant is all that is known to explain the data.
-        has_failed = best.status[doubtful] != Status.MINIMUM
-        before = np.concatenate(
-            [squares(self._curves.take(b).centred()) for b in self._blocks(doubtful)]
-        )
-        before = np.where(has_failed, before, best.chi_square[doubtful])
-        for fit in doubtful[:_SEARCHED]:
-            self._search(fit)
-        if len(self._pool):
-            for block in self._blocks(doubtful[_SEARCHED:]):
+    def _try_again(self) -> None:
+        """Search for the most doubtful fits, and start the others from what is known."""
+        best, searched = self._best, _SEARCHED
+        while len(doubtful := self._doubtful()):
+            # Without a fit, the constant is all that is known to explain the data.
+            flat = [
+                squares(self._curves.take(b).centred()) for b in self._blocks(doubtful)
+            ]
+            has_failed = best.status[doubtful] != Status.MINIMUM
+            before = np.where(
+                has_failed, np.concatenate(flat), best.chi_square[doubtful]
+            )
+            for fit in doubtful[:searched]:
+                self._search(fit)
+            for block in self._blocks(doubtful[searched:]) if len(self._pool) else ():
                 candidates = self._variants(block[0])
                 self._descend(block, self._starts_for(block, candidates, anew=True))
-        after, spare = best.chi_square[doubtful], best.degrees_of_freedom[doubtful]
-        is_gain = before - after > _SIGNIFICANT * after / np.fmax(spare, 1)
-        is_gain &= before - after > self._curves.function.epsilon**0.5 * before
-        return bool(np.any(is_gain & (best.status[doubtful] == Status.MINIMUM)))
+            after, spare = best.chi_square[doubtful], best.degrees_of_freedom[doubtful]
+            least = _SIGNIFICANT * after / np.fmax(spare, 1)
+            least += self._curves.function.epsilon**0.5 * before
+            has_gained = (before - after > least) & (
+                best.status[doubtful] == Status.MINIMUM
+            )
+            if not has_gained.any():
+                return
+            if not has_gained[searched:].any():  # Only what a single fit gets will do.
+                searched *= 2
 
     def _agree_on_signs(self) -> None:
         """Where a sign makes no difference, as a width's, give it that of the pool."""
@@ -234,7 +252,7 @@ class ManyFits:
         return fits[order[(has_failed[fits] | is_odd)[order]]]
 
     def _variants(self, fit: int) -> np.ndarray:
-        """Return the pool's newest points, and others that differ from them in parts."""
+        """Return the pool's newest points, and others that differ in parts."""
         curves, pool = self._curves.take([fit]), self._pool[:8]
         nowhere = np.full(self._size, np.nan)
         drawn = Draws(curves, np.zeros(curves.function.size), nowhere, self._random)(

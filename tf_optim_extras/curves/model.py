@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -33,7 +33,7 @@ class CurveFunction(NamedTuple):
     epsilon: float = 0.0  # Of the least precise of the arguments and the result.
     most_calls: int | None = None  # Within `f`. See `Curves.impatient`.
 
-    def __call__(self, x: Nest, unknowns: Sequence[Nest]) -> Nest:
+    def __call__(self, x: Nest, unknowns: Iterable[Nest]) -> Nest:
         return self.f(x, *(self.constants.get(i, u) for i, u in enumerate(unknowns)))
 
     def seeing(self, curve: np.ndarray, shape: tuple[int, ...]) -> "CurveFunction":
@@ -147,7 +147,7 @@ class Curves(NamedTuple):
         in Python's calls, so that no result depends on the clock.
         """
         x = self.x[0] if self.own_x else self.x
-        for calls in _FEW_CALLS * 4 ** np.arange(7):
+        for calls in (_FEW_CALLS * 4**power for power in range(7)):
             function = self.function._replace(most_calls=calls)
             if any(np.isfinite(function.one(x, point)).any() for point in points):
                 break

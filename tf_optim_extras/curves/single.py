@@ -79,7 +79,7 @@ class Solutions(NamedTuple):
         """Return those of fits that have not got anywhere."""
         shapes = (unknowns,), (unknowns, unknowns), (), (), ()
         arrays = (np.full((count, *shape), np.nan) for shape in shapes)
-        return cls(*arrays, np.full(count, Status.NON_FINITE, np.int8))
+        return cls._make([*arrays, np.full(count, Status.NON_FINITE, np.int8)])
 
     @classmethod
     def of(cls, curves: Curves, ends: Ends, absolute_sigma: bool) -> "Solutions":
@@ -254,7 +254,7 @@ def _tested(
     advice += " Or float32 hides the effect: use float64." * (function.epsilon > 1e-10)
     errors = judged_errors(factor, at, function.names, advice, doubts.append)
     found.status[0], found.covariance[0] = Status.MINIMUM, errors.matrix
-    found.variance[0] = np.inf if factor.noise is None else np.square(factor.noise)
+    found.variance[0] = factor.noise**2 if isinstance(factor.noise, float) else np.inf
     if factor.degrees_of_freedom < np.inf:
         found.degrees_of_freedom[0] = factor.degrees_of_freedom
     return Attempt(found, ending.message, doubts)

@@ -126,10 +126,11 @@ def covariance(
         layout.write(start)
     names, advice = selection.names(), _IF_UNFIXED
     advice += " Or float32 hides the effect: use float64." * (problem.epsilon > 1e-10)
-    errors, *rest = judged_errors(found, unknowns, names, advice, _checks.warn)
+    errors = judged_errors(found, unknowns, names, advice, _checks.warn)
     return Covariance(
-        *(selection.nested(errors), names, unknowns.point[unknowns.reported]),
-        *(*rest, found.degrees_of_freedom, found.noise),
+        selection.nested(errors.standard_errors),
+        *(names, unknowns.point[unknowns.reported], *errors[1:]),
+        *(found.degrees_of_freedom, found.noise),
     )
 
 

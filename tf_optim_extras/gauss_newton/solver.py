@@ -331,7 +331,7 @@ def residual_rounding(norms: Vector, point: Vector, precision: float) -> float:
 
 
 def loss_rounding(
-    size: float, norms: Vector, point: Vector, rows: int, precision: float
+    size: float, norms: Vector, point: Vector, rows: int | Vector, precision: float
 ) -> float:
     """Estimate the loss's rounding error: its own, and that of the residuals."""
     blur = residual_rounding(norms, point, precision)
