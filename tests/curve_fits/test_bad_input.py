@@ -32,6 +32,14 @@ CASES = [
     ({"xdata": pd.Series(pd.date_range("2020", periods=60))}, "`xdata` holds dates"),
     ({"xdata": T + 1.7e9, "dtype": "float32"}, "`xdata` varies.*float64"),
     ({"ydata": Y + 1e9, "dtype": "float32"}, "`ydata` varies.*float64"),
+    ({"ydata": Y * 1e160}, "`ydata` over `sigma`"),
+    (
+        {
+            "f": lambda x, a, b, c: decay(x.t, a, b, c),
+            "xdata": pd.DataFrame({"idle": np.nan, "t": changed(T, 5, np.nan)}),
+        },
+        r"`xdata\['t'\]\[5\]` is nan",
+    ),
     ({"sigma": 0}, "`sigma` must be above 0"),
     ({"sigma": changed(np.ones(60), 7, -1)}, "`sigma`.* -1 at point 7"),
     ({"sigma": changed(np.ones(60), 7, np.nan)}, "`sigma`.* nan at point 7"),

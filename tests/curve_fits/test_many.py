@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_optim_extras as toe
 from tests.curve_fits.aids import START, T, assert_same, decay, noisy, peak, scipys
 from tests.gpu_kernels import assert_runs_on_a_gpu
-from tf_optim_extras.curves import compiled, descent
+from tf_optim_extras.curves import compiled, descent, single
 from tf_optim_extras.problem import programs
 
 Y = noisy(2, 20)
@@ -130,9 +130,18 @@ def test_narrow_peaks_at_any_place_need_no_good_start(start):
     np.testing.assert_allclose(fit[0], wanted[0], 1e-4)
 
 
-def test_dark_pixels_do_not_each_get_a_search(monkeypatch):
-    from tf_optim_extras.curves import single
+@pytest.mark.slow
+def test_waves_of_any_frequency_and_phase():
+    def wave(t, height, omega, phase):
+        return height * np.sin(omega * t + phase)
 
+    random = np.random.default_rng(0)
+    truth = random.uniform([2, 2, 0], [4, 12, 6], (300, 3))
+    fit = toe.curve_fit(wave, T, random.normal(wave(T, *truth.T[..., None]), 0.3))
+    np.testing.assert_allclose(fit.values["omega"], truth[:, 1], atol=0.1)
+
+
+def test_dark_pixels_do_not_each_get_a_search(monkeypatch):
     searches, search = [], single.search
     monkeypatch.setattr(single, "search", lambda *a: searches.append(1) or search(*a))
     y = np.r_[Y[0], np.random.default_rng(0).normal(5, 0.5, (300, 60))]

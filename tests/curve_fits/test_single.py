@@ -66,6 +66,12 @@ def test_several_variables(pack):
     assert_same(toe.curve_fit(f, pack(x), Y, [9, 1]), scipys(f, x, Y, [9, 1]))
 
 
+@pytest.mark.parametrize("degree", [5, 7, 9])
+def test_polynomials(degree):
+    fit = toe.curve_fit(lambda x, *p: np.polyval(p, x), T, Y, np.ones(degree + 1))
+    assert_same(fit, np.polyfit(T, Y, degree, cov=True), 1e-2)
+
+
 def test_an_image_is_one_fit():
     def f(xy, a, x0, y0):
         return a * np.exp(-((xy[0] - x0) ** 2) - (xy[1] - y0) ** 2)
@@ -99,7 +105,7 @@ def test_integers_and_frames():
     steps, counts = np.arange(60, dtype="uint8"), np.round(Y).astype("uint8")
     wanted = scipys(decay, steps * 1.0, counts * 1.0, [20, 9, 1])
     assert_same(toe.curve_fit(decay, steps, counts, [20, 9, 1]), wanted)
-    frame = pd.DataFrame({"step": steps, "note": "text"})
+    frame = pd.DataFrame({"step": steps, "note": "text", "idle": np.r_[np.nan, T[1:]]})
     fit = toe.curve_fit(lambda x, a, b, c: decay(x["step"], a, b, c), frame, counts)
     assert_same(fit, wanted)
 

@@ -38,8 +38,8 @@ def medians(names: Sequence[str], found: Solutions) -> str:
     if not (kept := found.status == Status.MINIMUM).any():
         return "There are no values."
     values = np.median(found.values[kept], 0)
-    variances = np.ma.masked_invalid(np.diagonal(found.covariance, 0, 1, 2)[kept])
-    errors = np.sqrt(np.ma.filled(np.ma.median(variances, 0), np.nan))
+    variances = np.diagonal(found.covariance, 0, 1, 2)[kept]
+    errors = np.sqrt(np.median(np.nan_to_num(variances, posinf=np.inf), 0))
     rows = [(n, *_rounded(v, e)) for n, v, e in zip(names, values, errors, strict=True)]
     return aligned([("name", "median value", "median error"), *rows])
 

@@ -39,7 +39,9 @@ class Draws:
         every = 1 + curves.function.is_complex
         for x in (variables := variables_of(curves)):
             if len(x) * every == len(signal):
-                own = self._of_x(np.repeat(x, every)[used], signal[used])
+                known = np.isfinite(x := np.repeat(x, every))
+                known &= used if (known & used).any() else True
+                own = self._of_x(x[known], signal[known])
             else:
                 own = self._of_x(x[np.isfinite(x)], None)
             kinds.append(random.choice(own, len(own) // len(variables)))

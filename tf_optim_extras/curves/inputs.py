@@ -70,7 +70,7 @@ def read(
     )
     start = start.astype(dtype).astype(float)
     _require_inside(start, low, high, names)
-    missing = _missing(x, y, curve.shape, shape, omits, np.ma.isMaskedArray(ydata))
+    missing = _missing(x, y, curve, shape, omits, np.ma.isMaskedArray(ydata))
     weights, whitener = _noise(sigma, missing, leading, shape, omits)
     y = np.array(
         y, np.result_type(dtype, 1j) if function.is_complex else dtype, order="C"
@@ -243,8 +243,8 @@ def _fix(
         low, high = limits[place]
         if not np.all(np.isfinite(value) & (low <= value) & (value <= high)):
             raise ValueError(
-                f"`fixed` holds {name!r}, which needs a finite value within its bounds, "
-                f"there or in `p0`. Received: {name}={value}"
+                f"`fixed` holds {name!r}, which needs a finite value within its "
+                f"bounds, there or in `p0`. Received: {name}={value}"
             )
         starts[place], limits[place] = value, (value, value)
         if type(given) is int:
@@ -278,9 +278,7 @@ def _first_curve(
         error.add_note(f"`f` was called with `xdata` and {first.tolist()}.")
         raise
     if curve.dtype.kind not in "biufc":
-        raise TypeError(
-            f"`f` must return an array of numbers. Received: {curve!r:.200}"
-        )
+        raise TypeError(f"`f` must return numbers. Received: {curve!r:.200}")
     return curve
 
 
@@ -332,29 +330,41 @@ def _require_inside(
 
 
 def _missing(
-    x: Nest, y: np.ndarray, curve: Shape, shape: Shape, omits: bool, is_masked: bool
+    x: Nest,
+    y: np.ndarray,
+    curve: np.ndarray,
+    shape: Shape,
+    omits: bool,
+    is_masked: bool,
 ) -> np.ndarray | None:
     """Return the points to leave out, if any."""
-    missing = None
-    leaves = [x] if isinstance(x, np.ndarray) else []
-    for name, array in [("ydata", y), *(("xdata", leaf) for leaf in leaves)]:
+    arrays, missing, size = {"ydata": y}, None, math.prod(shape)
+    if isinstance(x, np.ndarray):
+        arrays["xdata"] = x
+    elif isinstance(x, Mapping) and not np.isfinite(curve).all():
+        arrays |= {  # A column that `f` does not use may hold anything.
+            f"xdata[{key!r}]": column
+            for key, column in x.items()
+            if np.shape(column) == curve.shape
+            and not np.isfinite(curve[column != column]).any()
+        }
+    for name, array in arrays.items():
         if array.dtype.kind not in "fc" or np.isfinite(array).all():
             continue
         may_omit = omits or (is_masked and name == "ydata")
         refused = np.isinf(array) if may_omit else ~np.isfinite(array)
         for place in np.argwhere(refused)[:1]:
             raise ValueError(
-                f"`{name}{place.tolist()}` is {array[tuple(place)]}. Remove that point, "
-                'or make it NaN and pass nan_policy="omit".'
+                f"`{name}{place.tolist()}` is {array[tuple(place)]}. Remove that "
+                'point, or make it NaN and pass nan_policy="omit".'
             )
         gaps = np.isnan(array)
-        if name == "xdata" and array.shape != curve:  # It holds several variables.
-            gaps = gaps.any(0 if array[0].size == math.prod(shape) else -1)
-        if gaps.size == math.prod(shape):
-            gaps = gaps.reshape(shape)
-        missing = np.broadcast_to(gaps, y.shape) | (
-            False if missing is None else missing
+        if name == "xdata" and array.shape != curve.shape:  # It has several variables.
+            gaps = gaps.any(0 if array[0].size == size else -1)
+        gaps = np.broadcast_to(
+            gaps.reshape(shape) if gaps.size == size else gaps, y.shape
         )
+        missing = gaps if missing is None else gaps | missing
     return missing
 
 
@@ -425,6 +435,12 @@ def _for_both_parts(weights: np.ndarray, size: int) -> np.ndarray:
 def _require_enough(curves: Curves) -> None:
     """One fit among many may have too few points, but not all of them."""
     points, unknowns = curves.rows.max(), np.sum(curves.low < curves.high, 1).min()
+    size = float(max(curves.y.max(), -curves.y.min())) * curves.weights.max()
+    if size and not 1e-100 < size < 1e100:
+        raise ValueError(
+            f"`ydata` over `sigma` is about {size:.1g}, so that squares would leave "
+            "the range of floats. Use another unit."
+        )
     if not unknowns:
         raise ValueError("`fixed` and `bounds` leave no unknown to fit.")
     if points < unknowns:

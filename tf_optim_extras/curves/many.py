@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from tf_optim_extras import devices
 from tf_optim_extras._types import Switch
-from tf_optim_extras.curves import affine, descent, search, single
+from tf_optim_extras.curves import affine, descent, search, single, symmetries
 from tf_optim_extras.curves.compiled import CompiledDescent
 from tf_optim_extras.curves.draws import Draws
 from tf_optim_extras.curves.model import Curves, squares
@@ -66,7 +66,8 @@ class ManyFits:
                 if bar:
                     bar.add(len(block))
             self._try_again()
-            self._agree_on_signs()
+            if len(self._pool):
+                self._make_alike()
         has_failed = best.status != Status.MINIMUM
         for array in best[:-1]:
             array[has_failed] = np.nan
@@ -205,7 +206,7 @@ class ManyFits:
                 self._descend(block, self._starts_for(block, candidates, anew=True))
             after, spare = best.chi_square[doubtful], best.degrees_of_freedom[doubtful]
             least = _SIGNIFICANT * after / np.fmax(spare, 1)
-            least += self._curves.function.epsilon**0.5 * before
+            least += self._curves.function.epsilon * np.concatenate(flat)
             has_gained = (before - after > least) & (
                 best.status[doubtful] == Status.MINIMUM
             )
@@ -214,23 +215,27 @@ class ManyFits:
             if not has_gained[searched:].any():  # Only what a single fit gets will do.
                 searched *= 2
 
-    def _agree_on_signs(self) -> None:
-        """Where a sign makes no difference, as a width's, give it that of the pool."""
-        best, slack = self._best, 1 + self._curves.function.epsilon**0.5
-        for unknown in sorted(
-            {*range(self._size * bool(len(self._pool)))} - {*self._affine}
-        ):
-            differs = best.values[:, unknown] * np.median(self._pool[:, unknown]) < 0
-            for block in self._blocks(
-                np.flatnonzero(differs & (best.status == Status.MINIMUM))
-            ):
-                curves, points = self._curves.take(block), best.values[block]
-                points[:, unknown] *= -1
-                inside = np.clip(points, curves.low, curves.high)
-                points, values = affine.solved(curves, inside, self._affine)
-                if (is_same := values <= slack * best.chi_square[block]).any():
-                    best.chi_square[block[is_same]] = np.inf
-                    self._descend(block[is_same], points[is_same])
+    def _make_alike(self) -> None:
+        """Give fits that stand out the pool's signs and frequencies, if those serve."""
+        best, typical = self._best, np.median(self._pool, 0)
+        sizes, least, most = (
+            abs(best.values),
+            abs(self._pool).min(0),
+            abs(self._pool).max(0),
+        )
+        is_odd = (
+            (best.values * typical < 0) | (sizes > 1.5 * most) | (sizes < least / 1.5)
+        )
+        is_odd[:, self._affine] = False
+        odd = np.flatnonzero(is_odd.any(1) & (best.status == Status.MINIMUM))
+        for block in self._blocks(odd):
+            old = best.values[block]
+            new = symmetries.nearest(
+                self._curves.take(block), old, self._affine, typical
+            )
+            is_new = (new != old).any(1)
+            best.chi_square[block[is_new]] = np.inf
+            self._descend(block[is_new], new[is_new])
 
     def _doubtful(self) -> np.ndarray:
         """Return the fits that may have a better minimum, the most suspect first."""

@@ -5,7 +5,6 @@ of them a few steps and the best of those many. Later rounds change parts of the
 points so far, which finds several peaks or rates one at a time.
 """
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from tf_optim_extras.curves import affine
 from tf_optim_extras.curves.descent import descend
 from tf_optim_extras.curves.draws import Draws, variables_of
 from tf_optim_extras.curves.model import Curves, squares
+from tf_optim_extras.curves.symmetries import plainest
 from tf_optim_extras.gauss_newton.lockstep import Ends
 from tf_optim_extras.gauss_newton.solver import loss_rounding
 
@@ -81,7 +81,7 @@ def search(
         ends = descend(whole, best[:4], _BRIEF)
         best, values = _distinct(ends.point.T, _scores(whole, ends))
     if len(best):
-        best[0] = _plainest(curves, best, linear, varies, _BRIEF * is_quick)
+        best[0] = plainest(curves, best, linear, varies, _BRIEF * is_quick)
     return Findings(best, linear)
 
 
@@ -151,59 +151,6 @@ def _scores(curves: Curves, ends: Ends) -> np.ndarray:
     """Return χ² at its worst. A huge frequency could fit the noise with its rounding."""
     at = ends.value, ends.norms, ends.point
     return ends.value + 1e3 * loss_rounding(*at, curves.rows, curves.function.epsilon)
-
-
-def _plainest(
-    curves: Curves, best: np.ndarray, linear: list[int], varies: np.ndarray, steps: int
-) -> np.ndarray:
-    """Among points that fit as well, find the one that a person would report.
-
-    Its widths and heights are positive, its phases small, and its frequencies are no
-    aliases. That is, few unknowns are negative, and their last digits matter least.
-    """
-    point, places, spacings = best[0], np.flatnonzero(varies), _spacings(curves)
-    spread = squares(curves.centred())
-    least = squares(curves.residuals(point[None])) + curves.function.epsilon * spread
-    for _ in range(2 * len(places)):
-        trials = list(best)
-        for pair in itertools.combinations_with_replacement(places, 2):
-            trials.append(np.where(np.isin(np.arange(len(point)), pair), -point, point))
-        for place in places:
-            for value in _folded(point[place], spacings):
-                trials.append(np.where(np.arange(len(point)) == place, value, point))
-        inside = np.unique(np.clip(trials, curves.low, curves.high), axis=0)
-        points = np.r_[[point], affine.solved(curves, inside, linear)[0]]
-        ends = descend(curves, points, steps)
-        costs = np.log1p(abs(ends.norms * ends.point) / np.sqrt(100 * spread)).sum(0)
-        # An alias may fit the noise a little better than the true frequency.
-        slack = np.where(costs < costs[0] - 1.5, 10 / curves.rows, 1e-4)
-        ceiling = least * (1 + slack)
-        costs += np.where(varies, 0.7, 0.6) @ (ends.point < 0)
-        costs[~(ends.value <= ceiling) | np.isnan(costs)] = np.inf
-        if not costs.min() < costs[0] - 0.05:
-            break
-        point = ends.point[:, costs.argmin()]
-    return point
-
-
-def _spacings(curves: Curves) -> np.ndarray:
-    """Return the step of each variable that lies on a grid."""
-    steps = []
-    for x in variables_of(curves):
-        if len(gaps := np.diff(np.unique(x[np.isfinite(x)]))):
-            multiples = gaps / gaps.min()
-            if np.allclose(multiples, multiples.round(), 0, 1e-2):
-                steps.append(gaps.sum() / multiples.round().sum())
-    return np.array(steps)
-
-
-def _folded(value: float, spacings: np.ndarray) -> np.ndarray:
-    """Return what an unknown could be instead, as a phase, a frequency or a period."""
-    turns, rates = np.r_[1 / spacings, 2 * np.pi / spacings], 1 / spacings
-    phases = np.array([value, -value, value + np.pi]) % (2 * np.pi)
-    frequencies = abs((value + turns / 2) % turns - turns / 2)
-    periods = 1 / abs((1 / value + rates / 2) % rates - rates / 2)
-    return np.r_[phases, frequencies, periods]
 
 
 def _sampled(curves: Curves, probes: np.ndarray, random: np.random.Generator) -> Curves:

@@ -18,7 +18,7 @@ from tf_optim_extras.fitting import residuals as scatter
 from tf_optim_extras.fitting.covariance import judged_errors, on_bounds
 from tf_optim_extras.fitting.factor import FittedPoint
 from tf_optim_extras.gauss_newton.lockstep import Ends
-from tf_optim_extras.gauss_newton.on_arrays import ArrayProblem
+from tf_optim_extras.gauss_newton.on_arrays import CLEAR, ArrayProblem
 from tf_optim_extras.gauss_newton.solver import loss_rounding
 from tf_optim_extras.problem.bounds import Box
 from tf_optim_extras.problem.robust import Robust
@@ -39,7 +39,6 @@ _NO_START = Ending(
     "`f` fails or is not finite at the start, and at all that the search tried. Look "
     "for a logarithm, root or division outside its domain, or pass `p0` or `bounds`.",
 )
-_CLEAR = Ending(Status.MINIMUM, "No step lowers χ², and no point nearby is lower.")
 _SPENT = Ending(
     Status.RUNNING, "It has not ended in time. Raise `maxfev`, or set `bounds`."
 )
@@ -177,30 +176,40 @@ def finished(curves: Curves, start: np.ndarray, options: FitOptions) -> Attempt:
             return Attempt(found, ending.message, [])
         if options.robust or not ends.is_clear[0] or found.variance[0] == np.inf:
             break
-        start = _lowest_nearby(curves, ends)
+        point, value, inverse, norms = (part[..., 0] for part in ends[:4])
+        start = _lowest_nearby(curves, point, value, norms, _square_root(inverse))
         if np.isnan(start).any():
             break
         if np.array_equal(start, found.values[0]):
             doubts: list[str] = []
             at = FittedPoint(start, np.arange(len(start)), box)
             on_bounds(at, function.names, doubts.append)
-            return Attempt(found, _CLEAR.message, doubts, is_clear=True)
+            return Attempt(found, CLEAR.message, doubts, is_clear=True)
     return _tested(curves, found.values[0], left, options)
 
 
-def _lowest_nearby(curves: Curves, ends: Ends) -> np.ndarray:
-    """Look for a way off a saddle, which JᵀJ cannot show. NaN if the domain ends."""
-    point, inverse, value = ends.point[:, 0], ends.inverse[..., 0], ends.value[0]
-    if not (free := np.diag(inverse) > 0).any():
+def _square_root(matrix: np.ndarray) -> np.ndarray:
+    """Return F with FFᵀ equal to a covariance matrix, whatever its units."""
+    sizes = np.sqrt(np.diag(matrix))
+    units = np.where(sizes > 0, sizes, 1)
+    spreads, axes = np.linalg.eigh(matrix / np.outer(units, units))
+    return (sizes[:, None] * axes * np.sqrt(abs(spreads)))[:, np.sum(sizes == 0) :]
+
+
+def _lowest_nearby(
+    curves: Curves, point: np.ndarray, value: float, norms: np.ndarray, root: np.ndarray
+) -> np.ndarray:
+    """Look for a way off a saddle, which JᵀJ cannot show. NaN if the domain ends.
+
+    `root` is a factor of (JᵀJ)⁻¹, with a column for each unknown that is free.
+    """
+    if not root.size:
         return point
-    sizes = np.sqrt(np.diag(inverse))[free]
-    spreads, axes = np.linalg.eigh(inverse[np.ix_(free, free)] / np.outer(sizes, sizes))
     rows, epsilon = curves.rows[0], curves.function.epsilon
-    rounding = 64 * loss_rounding(value, ends.norms[:, 0], point, rows, epsilon)
+    rounding = 64 * loss_rounding(value, norms, point, rows, epsilon)
     rise = _PROBE**2 * value / rows + 16 * rounding
     # JᵀJ predicts that rise along each of these, and no coupling between them.
-    moves = np.zeros((len(sizes), len(point)))
-    moves[:, free] = (axes * np.sqrt(rise * abs(spreads))).T * sizes
+    moves = np.sqrt(rise) * root.T
 
     def tried(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         trials = np.clip(point + offsets, curves.low, curves.high)
@@ -232,17 +241,41 @@ def _tested(
         return curves.residuals(point[None])[0, is_data]
 
     problem = ArrayProblem(residuals_at, box, function.epsilon, options.robust)
-    point, ending = problem.solve(start, iterations, function.names.__getitem__)
+    # Differences have only two thirds of the function's digits.
+    precision, everything = 16 * function.epsilon ** (2 / 3), np.arange(len(start))
+
+    def is_clear(point: np.ndarray) -> bool:
+        """Ask what `lockstep` does, but of J, which resolves far more than JᵀJ."""
+        values, jacobian = problem.expanded(point)
+        if options.robust or not np.isfinite(jacobian).all():
+            return False
+        at, unit = FittedPoint(point, everything, box), scatter.NoiseModel(True, None)
+        factor = scatter.of_arrays(values, jacobian, at, unit, precision)
+        value, promised = squares(values), squares(jacobian @ factor.step)
+        is_near = np.all(abs(factor.step) <= abs(point) / 10)
+        if factor.unfixed.any() or not (
+            is_near and promised < 1e-2 * value / len(values)
+        ):
+            return False
+        free = factor.factor.any(1)
+        root = np.zeros((len(point), free.sum()))
+        root[free] = np.linalg.qr(factor.factor[free].T, "r").T
+        lowest = _lowest_nearby(
+            curves, point, value, np.sqrt(squares(jacobian.T)), root
+        )
+        return np.array_equal(lowest, point)
+
+    point, ending = problem.solve(
+        start, iterations, function.names.__getitem__, is_clear
+    )
     values, jacobian = problem.expanded(point)
     found = Solutions.failed(1, len(point))
     found.values[0], found.chi_square[0] = point, squares(values)
     found.degrees_of_freedom[0] = len(values) - np.sum(box.low < box.high)
-    at, doubts = FittedPoint(point, np.arange(len(point)), box), list[str]()
+    at, doubts = FittedPoint(point, everything, box), list[str]()
     if ending.name == "converged":
-        # Differences have only two thirds of the function's digits.
-        precision = 16 * function.epsilon ** (2 / 3)
         factor = scatter.of_arrays(values, jacobian, at, options.noise, precision)
-        # Nor can they follow a valley as far as the test of a minimum expects.
+        # Differences cannot follow a valley as far as the test of a minimum expects.
         terms = np.where(factor.unfixed, squares((jacobian * point).T), 0)
         if terms.max() > _CANCELLING**2 * squares(curves.weighted(curves.y))[0] > 0:
             ending = Ending.of(Status.RUN_OFF, name=function.names[terms.argmax()])
@@ -257,7 +290,7 @@ def _tested(
     found.variance[0] = factor.noise**2 if isinstance(factor.noise, float) else np.inf
     if factor.degrees_of_freedom < np.inf:
         found.degrees_of_freedom[0] = factor.degrees_of_freedom
-    return Attempt(found, ending.message, doubts)
+    return Attempt(found, ending.message, doubts, is_clear=ending is CLEAR)
 
 
 def _without_spikes(curves: Curves) -> Curves:

@@ -18,6 +18,8 @@ from tf_optim_extras.tensors import Evaluation
 
 # The most times that the test of a minimum may show a lower point.
 _TESTS = 8
+#: The ending at a point that has needed none.
+CLEAR = Ending(Status.MINIMUM, "No step lowers χ², and no point nearby is lower.")
 
 
 class ArrayProblem:
@@ -35,9 +37,13 @@ class ArrayProblem:
         self._last: tuple[Vector, Vector, np.ndarray] | None = None
 
     def solve(
-        self, start: Vector, iterations: int, name_of: Callable[[int], str]
+        self,
+        start: Vector,
+        iterations: int,
+        name_of: Callable[[int], str],
+        is_clear: Callable[[Vector], bool],
     ) -> tuple[Vector, Ending]:
-        """Return the last point, and how the run has ended."""
+        """Return the last point, and how the run has ended. A clear one needs no test."""
         box, epsilon, solver, tests = self._box, self._epsilon, LMSolver(), 0
         rows, evaluate = len(self.expanded(start)[0]), self._evaluate
         view = LeastSquares(evaluate, evaluate, self._linearise, box, epsilon, rows)
@@ -48,6 +54,8 @@ class ArrayProblem:
                 state = solver.step(view, state)[0]
             state = solver.step(view, state)[0]
             if state.status == Status.NO_LOWER_POINT:
+                if is_clear(state.point):
+                    return state.point, CLEAR
                 at = Evaluation(*state[:4])
                 at = at._replace(gradient=free_gradient(box, at))
                 surface = Surface(evaluate, box, epsilon)

@@ -1,0 +1,98 @@
+"""Points with the same curve: other signs, other phases, and aliases of a frequency."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tf_optim_extras.curves import affine
+from tf_optim_extras.curves.descent import descend
+from tf_optim_extras.curves.draws import variables_of
+from tf_optim_extras.curves.model import Curves, squares
+
+
+def plainest(
+    curves: Curves, best: np.ndarray, linear: list[int], varies: np.ndarray, steps: int
+) -> np.ndarray:
+    """Among points that fit as well as `best[0]`, find what a person would report.
+
+    Its widths and heights are positive, its phases small, and its frequencies are no
+    aliases. That is, few unknowns are negative, and their last digits matter least.
+    """
+    point, spread = best[:1], squares(curves.centred())
+    least = squares(curves.residuals(point)) + curves.function.epsilon * spread
+    for _ in range(2 * varies.sum()):
+        trials = np.unique(np.r_[best, *_equivalents(curves, point, varies)], axis=0)
+        points = np.r_[point, affine.solved(curves, trials, linear)[0]]
+        ends = descend(curves, points, steps)
+        costs = np.log1p(abs(ends.norms * ends.point) / np.sqrt(100 * spread)).sum(0)
+        # An alias may fit the noise a little better than the true frequency.
+        slack = np.where(costs < costs[0] - 1.5, 10 / curves.rows, 1e-4)
+        costs += np.where(varies, 0.7, 0.6) @ (ends.point < 0)
+        costs[~(ends.value <= least * (1 + slack)) | np.isnan(costs)] = np.inf
+        if not costs.min() < costs[0] - 0.05:
+            break
+        point = ends.point.T[[costs.argmin()]]
+    return point[0]
+
+
+def nearest(
+    curves: Curves, points: np.ndarray, linear: list[int], typical: np.ndarray
+) -> np.ndarray:
+    """For each of many fits, find the point with its curve that is most `typical`."""
+    varies = ~np.isin(np.arange(len(typical)), linear)
+    ceiling = 1.0001 * squares(curves.residuals(points))
+    ceiling += curves.function.epsilon * squares(curves.centred())
+
+    def distance(points: np.ndarray) -> np.ndarray:
+        sizes = abs(np.log(abs(points / typical))) + 5 * (points * typical < 0)
+        return np.nan_to_num(sizes[:, varies], posinf=0).sum(1)
+
+    points = points.copy()
+    for _ in range(2):
+        for plain in _equivalents(curves, points.copy(), varies):
+            turned = np.where(varies & (plain < 0), plain % (2 * np.pi), plain)
+            for trials in (plain, np.clip(turned, curves.low, curves.high)):
+                if len(rows := np.flatnonzero(distance(trials) < distance(points))):
+                    own = curves.take(rows)
+                    solved, values = affine.solved(own, trials[rows], linear)
+                    is_same = values <= ceiling[rows]
+                    points[rows[is_same]] = solved[is_same]
+    return points
+
+
+def _equivalents(
+    curves: Curves, points: np.ndarray, varies: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Yield the points as they could be instead, if an unknown had a certain role."""
+    places, spacings = np.flatnonzero(varies), _spacings(curves.take([0]))
+
+    def changed(place: int, values: np.ndarray, negated: int) -> np.ndarray:
+        trials = points.copy()
+        trials[:, negated] *= -1
+        trials[:, place] = values
+        return np.clip(trials, curves.low, curves.high)
+
+    def folded(values: np.ndarray, turn: float) -> np.ndarray:
+        return abs(values - turn * np.round(values / turn))
+
+    for place in places:
+        own = points[:, place]
+        for phase in (own, -own, own + np.pi):
+            yield changed(place, phase % (2 * np.pi), place)
+        # A frequency's sign goes with that of its phase.
+        others = [-own, *(1 / folded(1 / own, 1 / step) for step in spacings)]
+        others += [folded(own, c / step) for step in spacings for c in (1, 2 * np.pi)]
+        for values in others:
+            if not np.allclose(values, own, 1e-9, 0):
+                yield from (changed(place, values, negated) for negated in places)
+
+
+def _spacings(curves: Curves) -> np.ndarray:
+    """Return the step of each variable that lies on a grid."""
+    steps = []
+    for x in variables_of(curves):
+        if len(gaps := np.diff(np.unique(x[np.isfinite(x)]))):
+            multiples = gaps / gaps.min()
+            if np.allclose(multiples, multiples.round(), 0, 1e-2):
+                steps.append(gaps.sum() / multiples.round().sum())
+    return np.array(steps)
