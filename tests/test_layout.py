@@ -26,7 +26,7 @@ ORDER = [
     ),
     *("wrappers", "casts", "data", "plots", "result", "saving", "problem", "solver"),
     *("quasi_newton", "gauss_newton", "rprop", "drivers", "tfp", "fitting", "curves"),
-    *("rates", "integrations", "__init__"),
+    *("curve_fits", "rates", "integrations", "__init__"),
 ]
 METHODS = {"quasi_newton", "gauss_newton", "rprop", "tfp"}
 #: The places where TensorFlow's and Keras's private attributes may be used.

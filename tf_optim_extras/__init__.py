@@ -7,8 +7,8 @@ behind them are not part of it.
 import sys
 
 from tf_optim_extras._checks import UsageWarning
-from tf_optim_extras.curves.curve_fit import curve_fit
-from tf_optim_extras.curves.fit import Fit
+from tf_optim_extras.curve_fits.curve_fit import curve_fit
+from tf_optim_extras.curve_fits.fit import Fit
 from tf_optim_extras.drivers.fit import fit_full_batch
 from tf_optim_extras.drivers.functions import least_squares, minimize
 from tf_optim_extras.fitting.covariance import covariance

@@ -61,7 +61,7 @@ class Formula(_CurveFits):
 
 
 class Epidemic(_CurveFits):
-    """Two rates and the first cases, through `solve_ivp`. Each fit has its own noise."""
+    """Two rates and the first cases, through `solve_ivp`, with new noise each time."""
 
     def __init__(self, who, rtol):
         super().__init__(who)

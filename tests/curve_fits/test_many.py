@@ -10,7 +10,8 @@ import tensorflow as tf
 import tf_optim_extras as toe
 from tests.curve_fits.aids import START, T, assert_same, decay, noisy, peak, scipys
 from tests.gpu_kernels import assert_runs_on_a_gpu
-from tf_optim_extras.curves import compiled, descent, single
+from tf_optim_extras.curve_fits import single
+from tf_optim_extras.curves import compiled, descent
 from tf_optim_extras.problem import programs
 
 Y = noisy(2, 20)
@@ -197,16 +198,13 @@ def test_robust_and_complex_fits():
 
 
 def test_progress_and_ctrl_c(capsys):
-    y, calls = noisy(30_000), []
-
     def f(t, height, lifetime, floor):
-        calls.append(1)
         if "/30000" in capsys.readouterr().out:
             _thread.interrupt_main()
         return decay(t, height, lifetime, floor)
 
     with pytest.raises(KeyboardInterrupt):
-        toe.curve_fit(f, T, y, START, verbose=True)
+        toe.curve_fit(f, T, noisy(30_000), START, verbose=True)
 
 
 @pytest.mark.slow

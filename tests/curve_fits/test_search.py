@@ -1,5 +1,7 @@
 """Fits without starting values."""
 
+import sys
+
 import numpy as np
 import pytest
 import scipy.integrate
@@ -111,6 +113,22 @@ def test_an_ode():
 
     y = np.random.default_rng(0).normal(f(T, 2, 0.4), 0.02)
     assert_same(toe.curve_fit(f, T, y), scipys(f, T, y, [2, 0.4]), 0.05)
+
+
+@pytest.mark.slow
+def test_a_value_that_makes_an_ode_stiff_is_given_up():
+    rates = []
+
+    def f(t, rate):
+        rates.append(rate)
+        return scipy.integrate.solve_ivp(
+            lambda _, u: -rate * u, (0, 8), [1], t_eval=t
+        ).y[0]
+
+    fit = toe.curve_fit(f, T, np.exp(-0.5 * T), bounds=(0, np.inf))
+    assert fit.values["rate"] == pytest.approx(0.5, rel=1e-2)
+    assert max(map(np.max, rates)) > 1e9  # That would take billions of steps.
+    assert sys.getprofile() is None
 
 
 def test_a_narrow_peak_among_many_points():

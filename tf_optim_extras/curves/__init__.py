@@ -1,1 +1,1 @@
-"""`curve_fit`: one curve or many, with or without starting values."""
+"""A curve and its data as arrays, the descent on them, and the search for a start."""

@@ -107,7 +107,13 @@ class _AsArray(np.lib.mixins.NDArrayOperatorsMixin):
 
         name = function.__name__
         twin = getattr(tf.experimental.numpy, name, None) or getattr(tf.math, name)
-        return _AsArray(twin(*map(plain, args), **keywords), self._dtype)
+        tensors = list(map(plain, args))
+        if any(t.dtype.is_complex for t in tensors):  # A cast's gradient would warn.
+            tensors = [
+                tf.complex(t, tf.zeros_like(t)) if t.dtype.is_floating else t
+                for t in tensors
+            ]
+        return _AsArray(twin(*tensors, **keywords), self._dtype)
 
     def __bool__(self) -> bool:
         raise TypeError("A branch on an unknown cannot be traced.")

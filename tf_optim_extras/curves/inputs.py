@@ -1,7 +1,6 @@
 """Reads the arguments of `curve_fit`, and says what is wrong with them."""
 
 import contextlib
-import inspect
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,12 +12,18 @@ import tensorflow as tf
 from tf_optim_extras import casts, data
 from tf_optim_extras._types import Nest, UserFunction
 from tf_optim_extras.curves.model import CurveFunction, Curves
-from tf_optim_extras.problem.bounds import checked_limits
+from tf_optim_extras.curves.unknowns import (
+    as_numbers,
+    fix,
+    limits_of,
+    require_inside,
+    starts_of,
+)
 
 Shape = tuple[int, ...]
 
 
-class Inputs(NamedTuple):
+class FitTable(NamedTuple):
     """The fits, in one flat table."""
 
     curves: Curves
@@ -38,12 +43,12 @@ def read(
     fixed: Nest,
     omits: bool,
     dtype: np.dtype,
-) -> Inputs:
+) -> FitTable:
     """Check the arguments, which are those of `curve_fit`."""
-    names, starts = _starts(f, p0)
-    limits = _limits(bounds, names)
-    constants = _fix(fixed, names, starts, limits)
-    x, y = read_x(xdata, "xdata", dtype), _numbers(ydata, "ydata")
+    names, starts = starts_of(f, p0)
+    limits = limits_of(bounds, names)
+    constants = fix(fixed, names, starts, limits)
+    x, y = read_x(xdata, "xdata", dtype), as_numbers(ydata, "ydata")
     if not y.size:
         raise ValueError("`ydata` is empty. It needs at least one point.")
     if dtype == np.float32:
@@ -69,7 +74,7 @@ def read(
         for side in zip(*limits, strict=True)
     )
     start = start.astype(dtype).astype(float)
-    _require_inside(start, low, high, names)
+    require_inside(start, low, high, names)
     missing = _missing(x, y, curve, shape, omits, np.ma.isMaskedArray(ydata))
     weights, whitener = _noise(sigma, missing, leading, shape, omits)
     y = np.array(
@@ -87,7 +92,7 @@ def read(
     y = y.reshape(fits, -1).view(dtype)
     curves = Curves(function, x, own_x, y, weights, whitener, low, high)
     _require_enough(curves)
-    return Inputs(curves, np.where(low == high, low, start), leading, shape)
+    return FitTable(curves, np.where(low == high, low, start), leading, shape)
 
 
 def read_x(xdata: Nest, name: str, dtype: np.dtype) -> Nest:
@@ -131,7 +136,7 @@ def at_other_x(
 
 def sigma_table(noise: Nest, function: CurveFunction, leading: Shape) -> np.ndarray:
     """Return the argument `noise`, with a column for each real number of a curve."""
-    table = _by_fit(_numbers(noise, "noise"), leading, function.shape, "noise")
+    table = _by_fit(as_numbers(noise, "noise"), leading, function.shape, "noise")
     return _for_both_parts(table, function.size // 2) if function.is_complex else table
 
 
@@ -140,116 +145,6 @@ def _require_float32(values: np.ndarray, name: str) -> None:
         raise casts.LossyCastError(
             f'`{name}` {harm}. Subtract an offset first, or pass dtype="float64".'
         )
-
-
-def _numbers(value: Nest, name: str) -> np.ndarray:
-    """Return an array, with NaN for an entry that is masked or None."""
-    if np.ma.isMaskedArray(value):
-        return np.ma.filled(value * 1.0, np.nan)
-    with contextlib.suppress(ValueError, TypeError):
-        array = data.as_array(value, name)
-        if array.dtype.kind in "biufc":
-            return array.reshape(getattr(value, "shape", array.shape))
-    raise TypeError(
-        f"`{name}` must be a rectangular array of numbers. Received: {name}={value!r:.200}"
-    )
-
-
-def _starts(f: UserFunction, p0: Nest) -> tuple[tuple[str, ...], list[np.ndarray]]:
-    """Return the unknowns' names, and for each its starts, which are NaN if open."""
-    parameters = list(inspect.signature(f).parameters.values())
-    rest = next((p for p in parameters if p.kind == p.VAR_POSITIONAL), None)
-    listed = [p for p in parameters if p.kind < p.VAR_POSITIONAL][1:]
-    names = [p.name for p in listed]
-    if p0 is None or hasattr(p0, "keys"):
-        if not names or rest is not None:
-            raise ValueError(
-                "The unknowns of `f` have no names, so their number is not known. "
-                "Write `f(x, a, b)`, or pass `p0` as a list, with None for no start."
-            )
-        given = by_name(p0, names, "p0")
-        return tuple(names), [_numbers(given.get(n, np.nan), "p0") for n in names]
-    if isinstance(p0, list | tuple) and len(set(map(np.shape, p0))) > 1:
-        starts = [_numbers(start, "p0") for start in p0]
-    else:
-        starts = list(np.moveaxis(np.atleast_1d(_numbers(p0, "p0")), -1, 0))
-    needed = max(sum(p.default is p.empty for p in listed), 1)
-    if len(starts) < needed or (len(starts) > len(names) and rest is None):
-        raise ValueError(
-            f"`p0` has {len(starts)} entries in its last axis, but the unknowns of `f` "
-            f"are {names}. Give one for each, or pass a dict by name."
-        )
-    if rest is not None:
-        names += [f"{rest.name}[{i}]" for i in range(len(starts) - len(names))]
-    return tuple(names[: len(starts)]), starts
-
-
-def by_name(given: Nest, names: Sequence[str], argument: str) -> dict[str, Nest]:
-    """Return a dict whose keys are all among `names`."""
-    entries = {} if given is None else dict(given)
-    for key in entries:
-        if key not in names:
-            raise ValueError(
-                f"`{argument}` names {key!r}, which `f` does not have. Its unknowns "
-                f"are {list(names)}."
-            )
-    return entries
-
-
-def _limits(bounds: Nest, names: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-    if hasattr(bounds, "lb"):  # SciPy's `Bounds`.
-        bounds = bounds.lb, bounds.ub
-    try:
-        if bounds is None or isinstance(bounds, Mapping):
-            pairs = [(bounds or {}).get(name, (None, None)) for name in names]
-        else:
-            low, high = (
-                np.broadcast_to(np.array(b, object), len(names)) for b in bounds
-            )
-            pairs = list(zip(low, high, strict=True))
-        pairs = [(low, high) for low, high in pairs]
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"`bounds` must be `(lows, highs)`, each a number or one for each of "
-            f"{list(names)}, or a dict of `(low, high)` by name. "
-            f"Received: bounds={bounds!r}"
-        ) from None
-    if isinstance(bounds, Mapping):
-        by_name(bounds, names, "bounds")
-    return [
-        checked_limits(low, high, f"{name!r} in `bounds`")
-        for name, (low, high) in zip(names, pairs, strict=True)
-    ]
-
-
-def _fix(
-    fixed: Nest,
-    names: Sequence[str],
-    starts: list[np.ndarray],
-    limits: list[tuple[np.ndarray, np.ndarray]],
-) -> dict[int, Nest]:
-    """Close the limits on the fixed values, and return those that are plain numbers."""
-    if isinstance(fixed, str | list | tuple | set):
-        fixed = dict.fromkeys([fixed] if isinstance(fixed, str) else fixed)
-    if not (fixed is None or hasattr(fixed, "keys")):
-        raise TypeError(
-            "`fixed` must be a dict of values by name, or a list of names. "
-            f"Received: fixed={fixed!r}"
-        )
-    constants = {}
-    for name, given in by_name(fixed, names, "fixed").items():
-        place = names.index(name)
-        value = starts[place] if given is None else _numbers(given, "fixed")
-        low, high = limits[place]
-        if not np.all(np.isfinite(value) & (low <= value) & (value <= high)):
-            raise ValueError(
-                f"`fixed` holds {name!r}, which needs a finite value within its "
-                f"bounds, there or in `p0`. Received: {name}={value}"
-            )
-        starts[place], limits[place] = value, (value, value)
-        if type(given) is int:
-            constants[place] = given
-    return constants
 
 
 def _first_curve(
@@ -299,7 +194,8 @@ def _shapes(x: Nest, y: Shape, curve: Shape) -> tuple[Shape, Shape, bool]:
     if len(y) > 1 and y[:1] == squeezed(curve):
         advice = "For many fits, put the points in the last axis of `ydata`."
     raise ValueError(
-        f"`f` gives the shape {curve} for `xdata`, but `ydata` has the shape {y}. {advice}"
+        f"`f` gives the shape {curve} for `xdata`, but `ydata` has the shape {y}. "
+        f"{advice}"
     )
 
 
@@ -315,18 +211,6 @@ def _by_fit(array: np.ndarray, leading: Shape, shape: Shape, name: str) -> np.nd
     if array.ndim <= len(shape):
         whole = whole[(0,) * len(leading)]
     return whole.reshape(-1, math.prod(shape))[:, : 1 if array.size == 1 else None]
-
-
-def _require_inside(
-    start: np.ndarray, low: np.ndarray, high: np.ndarray, names: Sequence[str]
-) -> None:
-    start, low, high = np.broadcast_arrays(start, low, high)
-    for place in np.argwhere((start < low) | (start > high) | np.isinf(start))[:1]:
-        at = tuple(place)
-        raise ValueError(
-            f"`p0` starts {names[at[1]]!r} at {start[at]:g}, but it must be finite and "
-            f"within its `bounds`, which are {low[at]:g} and {high[at]:g}."
-        )
 
 
 def _missing(
@@ -372,7 +256,7 @@ def _noise(
     sigma: Nest, missing: np.ndarray | None, leading: Shape, shape: Shape, omits: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the weights and the whitener of `Curves`."""
-    sigma, size = _numbers(1.0 if sigma is None else sigma, "sigma"), math.prod(shape)
+    sigma, size = as_numbers(1.0 if sigma is None else sigma, "sigma"), math.prod(shape)
     is_matrix = size > 1 and sigma.shape == (size, size)
     if is_matrix and (leading + shape)[-2:] == sigma.shape:
         if np.array_equal(sigma, sigma.T) and np.ptp(sigma) > 0:
@@ -396,7 +280,7 @@ def _noise(
         raise ValueError(
             f"`sigma` must be above 0, but it is "
             f"{np.broadcast_to(table, is_bad.shape)[fit, point]:g} at point {point}"
-            f"{f' of fit {fit}' * bool(leading)}. To leave a point out, give it infinity."
+            f"{f' of fit {fit}' * bool(leading)}. Infinity leaves a point out."
         )
     real, *imaginary = (
         np.where(is_used, 1 / part.astype(float), 0.0) for part in parts

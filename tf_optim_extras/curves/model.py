@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import sys
+import types
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -17,8 +18,8 @@ Index: TypeAlias = np.ndarray | slice | list[int]
 _LEAST_BATCH = 16
 # The numbers in an array that stays in the processor's cache.
 _CACHED = 2**16
-# The calls within `f` that are always allowed: those of a hundred steps of an ODE.
-_FEW_CALLS = 10_000
+# The calls within SciPy's integrators that make about a hundred steps.
+_FEW_CALLS = 2000
 
 
 class CurveFunction(NamedTuple):
@@ -31,7 +32,7 @@ class CurveFunction(NamedTuple):
     shape: tuple[int, ...] = ()  # Of one curve.
     is_complex: bool = False
     epsilon: float = 0.0  # Of the least precise of the arguments and the result.
-    most_calls: int | None = None  # Within `f`. See `Curves.impatient`.
+    most_calls: int | None = None  # See `Curves.impatient`.
 
     def __call__(self, x: Nest, unknowns: Iterable[Nest]) -> Nest:
         return self.f(x, *(self.constants.get(i, u) for i, u in enumerate(unknowns)))
@@ -141,17 +142,17 @@ class Curves(NamedTuple):
         return [slice(start, start + size) for start in range(0, count, size)]
 
     def impatient(self, points: np.ndarray) -> "Curves":
-        """Return one fit whose `f` is given up where it takes far longer than at these.
+        """Return one fit that gives up an ODE which takes far more steps than at these.
 
-        A wild value can make an ODE so stiff that its solver never ends. Work is counted
-        in Python's calls, so that no result depends on the clock.
+        A wild value can make it so stiff that `solve_ivp` never ends. The work is
+        counted in calls, so that no result depends on the clock.
         """
         x = self.x[0] if self.own_x else self.x
-        for calls in (_FEW_CALLS * 4**power for power in range(7)):
+        for calls in (0, *(_FEW_CALLS * 4**power for power in range(6))):
             function = self.function._replace(most_calls=calls)
             if any(np.isfinite(function.one(x, point)).any() for point in points):
                 break
-        return self._replace(function=function._replace(most_calls=8 * calls))
+        return self._replace(function=function._replace(most_calls=8 * calls or None))
 
     def misfits(self, points: np.ndarray) -> np.ndarray:
         """Return f − y for each row of `points`."""
@@ -185,14 +186,15 @@ class Curves(NamedTuple):
 
 @contextlib.contextmanager
 def _at_most(calls: int | None) -> Iterator[None]:
-    """Raise after so many calls and returns in this thread, unless it is profiled."""
+    """Raise after so many calls in `scipy.integrate`, unless a profiler is at work."""
     if calls is None or sys.getprofile() is not None:
         yield
         return
     counter = itertools.count()
 
-    def count(*_: object) -> None:
-        if next(counter) > calls:
+    def count(frame: types.FrameType, event: str, _: object) -> None:
+        module = frame.f_globals.get("__name__", "") if event == "call" else ""
+        if module.startswith("scipy.integrate") and next(counter) >= calls:
             raise TimeoutError
 
     try:

@@ -148,7 +148,7 @@ def _distinct(
 
 
 def _scores(curves: Curves, ends: Ends) -> np.ndarray:
-    """Return χ² at its worst. A huge frequency could fit the noise with its rounding."""
+    """Return χ² at its worst. A huge frequency could fit noise with its rounding."""
     at = ends.value, ends.norms, ends.point
     return ends.value + 1e3 * loss_rounding(*at, curves.rows, curves.function.epsilon)
 

@@ -44,8 +44,8 @@ def nearest(
     ceiling += curves.function.epsilon * squares(curves.centred())
 
     def distance(points: np.ndarray) -> np.ndarray:
-        sizes = abs(np.log(abs(points / typical))) + 5 * (points * typical < 0)
-        return np.nan_to_num(sizes[:, varies], posinf=0).sum(1)
+        sizes = np.nan_to_num(abs(np.log(abs(points / typical))), posinf=0)
+        return sizes[:, varies].sum(1) + 5 * np.sum(points * typical < 0, 1)
 
     points = points.copy()
     for _ in range(2):
@@ -56,6 +56,7 @@ def nearest(
                     own = curves.take(rows)
                     solved, values = affine.solved(own, trials[rows], linear)
                     is_same = values <= ceiling[rows]
+                    is_same &= distance(solved) < distance(points[rows])
                     points[rows[is_same]] = solved[is_same]
     return points
 
@@ -64,7 +65,7 @@ def _equivalents(
     curves: Curves, points: np.ndarray, varies: np.ndarray
 ) -> Iterator[np.ndarray]:
     """Yield the points as they could be instead, if an unknown had a certain role."""
-    places, spacings = np.flatnonzero(varies), _spacings(curves.take([0]))
+    places, spacings = np.flatnonzero(varies).tolist(), _spacings(curves.take([0]))
 
     def changed(place: int, values: np.ndarray, negated: int) -> np.ndarray:
         trials = points.copy()

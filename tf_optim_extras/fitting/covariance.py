@@ -31,7 +31,7 @@ _FIT_FIRST = (
 _IF_UNFIXED = "Remove one of them, or name only those of interest in `of`."
 
 
-class Errors(NamedTuple):
+class JudgedErrors(NamedTuple):
     """Those of the reported unknowns. See `Covariance`."""
 
     standard_errors: np.ndarray
@@ -186,7 +186,7 @@ def judged_errors(
     names: tuple[str, ...],
     advice: str,
     warn: Callable[[str], None],
-) -> Errors:
+) -> JudgedErrors:
     """Multiply out the factor. `advice` is for unknowns that the data do not fix."""
     on_bound, pinned = on_bounds(unknowns, names, warn)
     factor, infinite = _judged(found, names, advice, warn)
@@ -201,7 +201,7 @@ def judged_errors(
     with np.errstate(invalid="ignore"):
         matrix = correlation * np.outer(errors, errors)
     np.fill_diagonal(matrix, errors**2)
-    return Errors(errors, matrix, correlation, on_bound)
+    return JudgedErrors(errors, matrix, correlation, on_bound)
 
 
 def on_bounds(

@@ -124,7 +124,8 @@ def conclude(fits: Fits, state: LockstepState) -> Ends:
     is_clear = state.ended & _is_finite(at) & is_close & xp.reduce_all(is_sound, 0)
     takes_it = is_clear & arrived
     point = xp.where(takes_it, clipped(fits.box, at.point + move), at.point)
-    return Ends(point, at.value, inverse, at.norms, state.ended, is_clear)
+    value = xp.where(takes_it & (at.value > noise), at.value - promised, at.value)
+    return Ends(point, value, inverse, at.norms, state.ended, is_clear)
 
 
 def inverted(

@@ -1,6 +1,6 @@
 """Levenberg-Marquardt and the test of a minimum, for residuals that are NumPy's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -40,14 +40,14 @@ class ArrayProblem:
         self,
         start: Vector,
         iterations: int,
-        name_of: Callable[[int], str],
+        names: Sequence[str],
         is_clear: Callable[[Vector], bool],
     ) -> tuple[Vector, Ending]:
-        """Return the last point, and how the run has ended. A clear one needs no test."""
+        """Return the last point and the run's ending. A clear one needs no test."""
         box, epsilon, solver, tests = self._box, self._epsilon, LMSolver(), 0
         rows, evaluate = len(self.expanded(start)[0]), self._evaluate
         view = LeastSquares(evaluate, evaluate, self._linearise, box, epsilon, rows)
-        state = solver.init(start)
+        state, name_of = solver.init(start), names.__getitem__
         while state.status in UNFINISHED and state.iterations < iterations:
             if self._has_rescaled(state.point):
                 state = state._replace(status=Status.UNEVALUATED)

@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike
 
 from tf_optim_extras import _checks
 from tf_optim_extras._types import Nest
-from tf_optim_extras.curves import display, inputs
+from tf_optim_extras.curve_fits import display
+from tf_optim_extras.curve_fits.profiles import profile_end
+from tf_optim_extras.curve_fits.solutions import Solutions
+from tf_optim_extras.curves import inputs, unknowns
 from tf_optim_extras.curves.model import CurveFunction, Curves, squares
-from tf_optim_extras.curves.profiles import profile_end
-from tf_optim_extras.curves.single import Solutions
 from tf_optim_extras.fitting import propagation
 from tf_optim_extras.solver.statuses import Ending, Status
 
@@ -226,7 +227,7 @@ class Fit:
         Unlike a standard error, it does not assume that the curve is linear in the
         unknowns. An end that the data leave open is the bound, or infinite.
         """
-        inputs.by_name({name: None}, self.names, "name")
+        unknowns.by_name({name: None}, self.names, "name")
         if self._is_robust:
             raise ValueError("A `robust` fit has no profile of χ². Use its `errors`.")
         if not self._leading:

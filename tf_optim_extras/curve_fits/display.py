@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tf_optim_extras import plots
+from tf_optim_extras.curve_fits.solutions import Solutions
 from tf_optim_extras.curves.model import Curves
-from tf_optim_extras.curves.single import Solutions
 from tf_optim_extras.fitting.report import aligned
 from tf_optim_extras.solver.statuses import Status
 

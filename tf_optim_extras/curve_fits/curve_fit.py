@@ -8,10 +8,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tf_optim_extras import _checks
 from tf_optim_extras._types import Nest, Switch, UserFunction
-from tf_optim_extras.curves import inputs, single
-from tf_optim_extras.curves.fit import Fit
-from tf_optim_extras.curves.many import ManyFits
-from tf_optim_extras.curves.single import FitOptions
+from tf_optim_extras.curve_fits import single
+from tf_optim_extras.curve_fits.fit import Fit
+from tf_optim_extras.curve_fits.many import ManyFits
+from tf_optim_extras.curve_fits.solutions import FitOptions
+from tf_optim_extras.curves import inputs
 from tf_optim_extras.fitting.covariance import noise_model
 
 _Limits = tuple[ArrayLike | None, ArrayLike | None]

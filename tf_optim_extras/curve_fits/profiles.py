@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from tf_optim_extras.curve_fits.finishing import QUICK_ITERATIONS
+from tf_optim_extras.curve_fits.solutions import Solutions
 from tf_optim_extras.curves import descent
 from tf_optim_extras.curves.model import Curves
-from tf_optim_extras.curves.single import QUICK_ITERATIONS, Solutions
 
 # A profile that has not risen enough after so many rounds is taken to be open.
 _ROUNDS = 40

@@ -1,40 +1,33 @@
-"""One fit, from its start or a search to its errors.
+"""One fit, from a start to a minimum and its errors.
 
 Most end at a minimum that `lockstep` finds clear, after as few evaluations as possible.
-Any other goes on with the solver and the test of a minimum of `least_squares`. The
-errors are those of `covariance`.
+Any other goes on with the solver and the test of a minimum of `least_squares`, and gets
+its errors from the code of `covariance`.
 """
 
-from typing import NamedTuple
-
 import numpy as np
-import scipy.ndimage
 
+from tf_optim_extras.curve_fits.solutions import Attempt, FitOptions, Solutions
 from tf_optim_extras.curves import descent
-from tf_optim_extras.curves.draws import variables_of
-from tf_optim_extras.curves.model import Curves, Index, squares
-from tf_optim_extras.curves.search import UNLIKE_NOISE, Findings, pattern, search
+from tf_optim_extras.curves.model import Curves, squares
 from tf_optim_extras.fitting import residuals as scatter
 from tf_optim_extras.fitting.covariance import judged_errors, on_bounds
 from tf_optim_extras.fitting.factor import FittedPoint
-from tf_optim_extras.gauss_newton.lockstep import Ends
 from tf_optim_extras.gauss_newton.on_arrays import CLEAR, ArrayProblem
 from tf_optim_extras.gauss_newton.solver import loss_rounding
 from tf_optim_extras.problem.bounds import Box
-from tf_optim_extras.problem.robust import Robust
 from tf_optim_extras.solver.statuses import Ending, Status
 
 #: The iterations in `lockstep`, and those after it unless `maxfev` is given.
 QUICK_ITERATIONS, _ITERATIONS = 100, 1000
-# The variances by which a failed fit's χ² must be lower than a converged one's, to win.
-_HANDICAP = 4.0
 # How far from a point, in standard errors, its curvature is measured.
 _PROBE = 0.5
 # How often a lower point may be found there.
 _RESTARTS = 6
 # Terms this many times as large as the data, which nothing fixes, are running off.
 _CANCELLING = 1e3
-_NO_START = Ending(
+#: The ending of a fit that has nowhere to begin.
+NO_START = Ending(
     Status.NON_FINITE,
     "`f` fails or is not finite at the start, and at all that the search tried. Look "
     "for a logarithm, root or division outside its domain, or pass `p0` or `bounds`.",
@@ -42,123 +35,6 @@ _NO_START = Ending(
 _SPENT = Ending(
     Status.RUNNING, "It has not ended in time. Raise `maxfev`, or set `bounds`."
 )
-
-
-class FitOptions(NamedTuple):
-    """The arguments of `curve_fit` that say how to fit."""
-
-    noise: scatter.NoiseModel
-    maxfev: int | None
-    seed: int
-
-    @property
-    def robust(self) -> Robust | None:
-        """The robust loss, if any."""
-        return self.noise.robust
-
-    def iterations(self, unknowns: int, default: int) -> int:
-        """Return those that `maxfev` allows. Each takes a point and its differences."""
-        if self.maxfev is None:
-            return default
-        return max(self.maxfev // (unknowns + 1) - 1, 0)
-
-
-class Solutions(NamedTuple):
-    """Arrays with a row for each fit."""
-
-    values: np.ndarray
-    covariance: np.ndarray
-    chi_square: np.ndarray
-    degrees_of_freedom: np.ndarray
-    variance: np.ndarray  # Of the noise, in units of σ².
-    status: np.ndarray
-
-    @classmethod
-    def failed(cls, count: int, unknowns: int) -> "Solutions":
-        """Return those of fits that have not got anywhere."""
-        shapes = (unknowns,), (unknowns, unknowns), (), (), ()
-        arrays = (np.full((count, *shape), np.nan) for shape in shapes)
-        return cls._make([*arrays, np.full(count, Status.NON_FINITE, np.int8)])
-
-    @classmethod
-    def of(cls, curves: Curves, ends: Ends, absolute_sigma: bool) -> "Solutions":
-        """Return those of `lockstep`, with the covariance s²(JᵀJ)⁻¹."""
-        point, inverse = ends.point.T, ends.inverse.T
-        spare = curves.rows - np.count_nonzero(np.diagonal(ends.inverse), 1)
-        variance = np.where(spare > 0, ends.value / spare, np.inf)
-        if absolute_sigma:
-            variance = np.ones_like(variance)
-        covariance = inverse * variance[:, None, None]
-        if curves.is_bounded:
-            on_bound = (point == curves.low) != (point == curves.high)
-            covariance[on_bound[:, None] | on_bound[..., None]] = np.nan
-        status = np.select(
-            [ends.is_clear, ~np.isfinite(ends.value), ends.ended],
-            [Status.MINIMUM, Status.NON_FINITE, Status.NO_MINIMUM],
-            Status.RUNNING,
-        )
-        return cls(point, covariance, ends.value, spare, variance, status)
-
-    def rank(self, fits: Index = slice(None)) -> np.ndarray:
-        """Return numbers by which to compare two attempts. The lower is the better."""
-        handicap = _HANDICAP / np.fmax(self.degrees_of_freedom[fits], 1)
-        has_failed = self.status[fits] != Status.MINIMUM
-        ranks = self.chi_square[fits] * (1 + handicap * has_failed)
-        return np.where(np.isnan(ranks), np.inf, ranks)
-
-
-class Attempt(NamedTuple):
-    """One fit, with what is to be said of it."""
-
-    solution: Solutions
-    message: str
-    doubts: list[str]  # Warnings about its errors.
-    findings: Findings | None = None
-    is_clear: bool = False
-
-
-def fit(curves: Curves, start: np.ndarray, options: FitOptions) -> Attempt:
-    """Fit from `start`. Search for its NaNs, and for all unknowns if that fails."""
-    is_fixed, is_open = curves.low[0] == curves.high[0], np.isnan(start)
-    if is_open.any():
-        first = searched(curves, start, start * np.nan, options)
-    else:
-        first = finished(curves, start, options)
-    status = first.solution.status[0]
-    is_spent = status == Status.RUNNING and options.maxfev is not None
-    if is_spent or (is_open | is_fixed).all():
-        return first
-
-    def explains_all(attempt: Attempt) -> bool:
-        return pattern(curves, attempt.solution.values)[0] <= UNLIKE_NOISE
-
-    # A whole start that leads straight to a minimum has chosen that one.
-    is_chosen = options.robust or (first.is_clear and not is_open.any())
-    if status == Status.MINIMUM and (is_chosen or explains_all(first)):
-        return first
-    second = searched(curves, np.where(is_fixed, start, np.nan), start, options)
-    is_better = second.solution.rank()[0] < first.solution.rank()[0]
-    has_converged = second.solution.status[0] == Status.MINIMUM
-    if status == Status.MINIMUM:
-        if not (is_better and has_converged and explains_all(second)):
-            return first
-    elif not (is_better or (options.robust and has_converged)):
-        return first._replace(
-            message=f"{first.message} A search found no better start."
-        )
-    preface = "`p0` did not lead to a good fit, so a search found another start."
-    return second._replace(message=f"{preface} {second.message}")
-
-
-def searched(
-    curves: Curves, start: np.ndarray, hints: np.ndarray, options: FitOptions
-) -> Attempt:
-    """Search, and finish the best point."""
-    view = _without_spikes(curves) if options.robust else curves
-    findings = search(view, start, hints, np.random.default_rng(options.seed))
-    if not len(findings.points):
-        return Attempt(Solutions.failed(1, len(start)), _NO_START.message, [], findings)
-    return finished(curves, findings.points[0], options)._replace(findings=findings)
 
 
 def finished(curves: Curves, start: np.ndarray, options: FitOptions) -> Attempt:
@@ -171,7 +47,7 @@ def finished(curves: Curves, start: np.ndarray, options: FitOptions) -> Attempt:
         found = Solutions.of(curves, ends, options.noise.absolute_sigma)
         left = budget if ends.ended[0] else budget - quick
         if not left or not np.isfinite(ends.value[0]):
-            ending = _SPENT if np.isfinite(ends.value[0]) else _NO_START
+            ending = _SPENT if np.isfinite(ends.value[0]) else NO_START
             found.covariance[:], found.status[:] = np.nan, ending.status
             return Attempt(found, ending.message, [])
         if options.robust or not ends.is_clear[0] or found.variance[0] == np.inf:
@@ -251,23 +127,17 @@ def _tested(
             return False
         at, unit = FittedPoint(point, everything, box), scatter.NoiseModel(True, None)
         factor = scatter.of_arrays(values, jacobian, at, unit, precision)
-        value, promised = squares(values), squares(jacobian @ factor.step)
+        value, norms = float(squares(values)), np.sqrt(squares(jacobian.T))
         is_near = np.all(abs(factor.step) <= abs(point) / 10)
-        if factor.unfixed.any() or not (
-            is_near and promised < 1e-2 * value / len(values)
-        ):
+        is_near &= squares(jacobian @ factor.step) < 1e-2 * value / len(values)
+        if factor.unfixed.any() or not is_near:
             return False
         free = factor.factor.any(1)
         root = np.zeros((len(point), free.sum()))
-        root[free] = np.linalg.qr(factor.factor[free].T, "r").T
-        lowest = _lowest_nearby(
-            curves, point, value, np.sqrt(squares(jacobian.T)), root
-        )
-        return np.array_equal(lowest, point)
+        root[free] = np.asarray(np.linalg.qr(factor.factor[free].T, "r")).T
+        return np.array_equal(_lowest_nearby(curves, point, value, norms, root), point)
 
-    point, ending = problem.solve(
-        start, iterations, function.names.__getitem__, is_clear
-    )
+    point, ending = problem.solve(start, iterations, function.names, is_clear)
     values, jacobian = problem.expanded(point)
     found = Solutions.failed(1, len(point))
     found.values[0], found.chi_square[0] = point, squares(values)
@@ -291,18 +161,3 @@ def _tested(
     if factor.degrees_of_freedom < np.inf:
         found.degrees_of_freedom[0] = factor.degrees_of_freedom
     return Attempt(found, ending.message, doubts, is_clear=ending is CLEAR)
-
-
-def _without_spikes(curves: Curves) -> Curves:
-    """Leave out points far from their neighbours, to which a search would cling."""
-    every, y = 1 + curves.function.is_complex, curves.y[0]
-    order = (
-        np.argsort(variables_of(curves)[0])
-        if len(variables_of(curves)[0]) * every == len(y)
-        else np.arange(len(y) // every)
-    )
-    rows = y.reshape(-1, every)[order]
-    gaps = np.empty_like(rows)
-    gaps[order] = abs(rows - scipy.ndimage.median_filter(rows, (7, 1), mode="mirror"))
-    is_spike = gaps.reshape(1, -1) > 6 * np.quantile(gaps, 0.75)
-    return curves._replace(weights=np.where(is_spike, 0.0, curves.weights))

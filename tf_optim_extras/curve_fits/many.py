@@ -1,15 +1,18 @@
 """Many fits: all in step, and then further attempts for those that look wrong."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tf_optim_extras import devices
 from tf_optim_extras._types import Switch
-from tf_optim_extras.curves import affine, descent, search, single, symmetries
+from tf_optim_extras.curve_fits import finishing, single
+from tf_optim_extras.curve_fits.solutions import FitOptions, Solutions
+from tf_optim_extras.curves import affine, descent, search, symmetries
 from tf_optim_extras.curves.compiled import CompiledDescent
 from tf_optim_extras.curves.draws import Draws
 from tf_optim_extras.curves.model import Curves, squares
-from tf_optim_extras.curves.single import FitOptions, Solutions
 from tf_optim_extras.drivers.loop import progress_bar
 from tf_optim_extras.gauss_newton.lockstep import Ends
 from tf_optim_extras.solver.statuses import Status
@@ -36,6 +39,8 @@ class ManyFits:
         self._count, self._size = len(curves.y), starts.shape[1]
         self._starts = np.broadcast_to(starts, (self._count, self._size))
         self._is_open = np.isnan(starts).any()
+        #: Whether a fit may have got its start from us.
+        self._is_ours = np.full(self._count, self._is_open)
         self._absolute_sigma = options.noise.absolute_sigma
         self._random = np.random.default_rng(options.seed)
         self._best = Solutions.failed(self._count, self._size)
@@ -54,20 +59,14 @@ class ManyFits:
             for fit in self._strongest(possible):
                 self._search(fit)
         self._compile(possible, jit_compile)
-        bar = progress_bar(len(possible), self._verbose, "fit")
         if options.robust:
-            for fit in possible.tolist():
-                self._robustly(fit)
-                if bar:
-                    bar.add(1)
+            for block in self._shown(np.split(possible, len(possible))):
+                self._robustly(block[0])
         else:
-            for block in self._blocks(possible):
+            for block in self._shown(self._blocks(possible)):
                 self._descend(block, self._starts_for(block, self._pool))
-                if bar:
-                    bar.add(len(block))
             self._try_again()
-            if len(self._pool):
-                self._make_alike()
+            self._make_alike()
         has_failed = best.status != Status.MINIMUM
         for array in best[:-1]:
             array[has_failed] = np.nan
@@ -75,17 +74,32 @@ class ManyFits:
 
     def _blocks(self, fits: np.ndarray) -> list[np.ndarray]:
         """Split the fits into parts of about half a second."""
-        residuals = 2**23 if self._compiled else 2**19
+        residuals = 2**22 if self._compiled else 2**19
         size = max(residuals // self._curves.function.size, 1)
         return [fits[start : start + size] for start in range(0, len(fits), size)]
+
+    def _by_block(
+        self, measure: Callable[[Curves, np.ndarray], np.ndarray], fits: np.ndarray
+    ) -> np.ndarray:
+        """Return a number for each fit, from its data and its best point."""
+        take, values = self._curves.take, self._best.values
+        return np.concatenate([measure(take(b), values[b]) for b in self._blocks(fits)])
+
+    def _shown(self, blocks: list[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yield the blocks, with a progress bar if that can be long."""
+        is_brief = len(blocks) <= _SEARCHED and self._verbose == "auto"
+        bar = progress_bar(sum(map(len, blocks)), not is_brief and self._verbose, "fit")
+        for block in blocks:
+            yield block
+            if bar:
+                bar.add(len(block))
 
     def _strongest(self, fits: np.ndarray) -> np.ndarray:
         """Return a few fits with much signal. Those without would teach nothing."""
         fits = self._random.permutation(fits)[:256]
         order = np.argsort(-squares(self._curves.take(fits).centred()))
-        return np.unique(
-            fits[order[np.linspace(0, len(fits) // 4, _SEARCHED, dtype=int)]]
-        )
+        places = np.linspace(0, len(fits) // 4, _SEARCHED, dtype=int)
+        return np.unique(fits[order[places]])
 
     def _compile(self, fits: np.ndarray, jit_compile: Switch) -> None:
         """Use XLA if that pays, and if it gives what NumPy does on some of the fits."""
@@ -129,15 +143,13 @@ class ManyFits:
             inside = np.clip(candidate, curves.low, curves.high)
             points = np.where(np.isnan(given), inside, given)
             points, values = affine.solved(curves, points, linear)
-            best[values < least], least = (
-                points[values < least],
-                np.minimum(values, least),
-            )
+            best[values < least] = points[values < least]
+            least = np.minimum(values, least)
         return best
 
     def _descend(self, fits: np.ndarray, starts: np.ndarray) -> None:
         """Run XLA briefly and then at length, and NumPy on what is still not clear."""
-        budget = self._options.iterations(self._size, single.QUICK_ITERATIONS)
+        budget = self._options.iterations(self._size, finishing.QUICK_ITERATIONS)
         if self._compiled:
             for iterations in (min(_FIRST_ITERATIONS, budget), budget):
                 fits, starts = self._left_by(self._compiled, fits, starts, iterations)
@@ -188,51 +200,40 @@ class ManyFits:
             self._keep(np.array([fit]), attempt.solution)
 
     def _try_again(self) -> None:
-        """Search for the most doubtful fits, and start the others from what is known."""
+        """Search for the most doubtful fits, and start the others from the pool."""
         best, searched = self._best, _SEARCHED
         while len(doubtful := self._doubtful()):
+            self._is_ours[doubtful] = True
+            flat = self._by_block(lambda own, _: squares(own.centred()), doubtful)
             # Without a fit, the constant is all that is known to explain the data.
-            flat = [
-                squares(self._curves.take(b).centred()) for b in self._blocks(doubtful)
-            ]
             has_failed = best.status[doubtful] != Status.MINIMUM
-            before = np.where(
-                has_failed, np.concatenate(flat), best.chi_square[doubtful]
-            )
-            for fit in doubtful[:searched]:
-                self._search(fit)
-            for block in self._blocks(doubtful[searched:]) if len(self._pool) else ():
+            before = np.where(has_failed, flat, best.chi_square[doubtful])
+            for block in self._shown(list(doubtful[:searched, None])):
+                self._search(block[0])
+            others = doubtful[searched:] if len(self._pool) else doubtful[:0]
+            for block in self._shown(self._blocks(others)):
                 candidates = self._variants(block[0])
                 self._descend(block, self._starts_for(block, candidates, anew=True))
             after, spare = best.chi_square[doubtful], best.degrees_of_freedom[doubtful]
             least = _SIGNIFICANT * after / np.fmax(spare, 1)
-            least += self._curves.function.epsilon * np.concatenate(flat)
-            has_gained = (before - after > least) & (
-                best.status[doubtful] == Status.MINIMUM
-            )
+            has_gained = before - after > least + self._curves.function.epsilon * flat
+            has_gained &= best.status[doubtful] == Status.MINIMUM
             if not has_gained.any():
                 return
             if not has_gained[searched:].any():  # Only what a single fit gets will do.
                 searched *= 2
 
     def _make_alike(self) -> None:
-        """Give fits that stand out the pool's signs and frequencies, if those serve."""
-        best, typical = self._best, np.median(self._pool, 0)
-        sizes, least, most = (
-            abs(best.values),
-            abs(self._pool).min(0),
-            abs(self._pool).max(0),
-        )
-        is_odd = (
-            (best.values * typical < 0) | (sizes > 1.5 * most) | (sizes < least / 1.5)
-        )
-        is_odd[:, self._affine] = False
-        odd = np.flatnonzero(is_odd.any(1) & (best.status == Status.MINIMUM))
-        for block in self._blocks(odd):
-            old = best.values[block]
-            new = symmetries.nearest(
-                self._curves.take(block), old, self._affine, typical
-            )
+        """Give fits that stand out the others' signs and frequencies, if they serve."""
+        best = self._best
+        fits = np.flatnonzero(best.status == Status.MINIMUM)
+        if not self._is_ours[fits].any():
+            return
+        typical, fits = np.median(best.values[fits], 0), fits[self._is_ours[fits]]
+        ratios = np.delete(best.values[fits] / typical, self._affine, 1)
+        for block in self._blocks(fits[np.any((ratios < 0.5) | (ratios > 2), 1)]):
+            curves, old = self._curves.take(block), best.values[block]
+            new = symmetries.nearest(curves, old, self._affine, typical)
             is_new = (new != old).any(1)
             best.chi_square[block[is_new]] = np.inf
             self._descend(block[is_new], new[is_new])
@@ -245,12 +246,7 @@ class ManyFits:
         fits = np.flatnonzero(~self._is_settled & (has_failed | self._is_open))
         if not len(fits):
             return fits
-        patterns = np.concatenate(
-            [
-                search.pattern(self._curves.take(block), best.values[block])
-                for block in self._blocks(fits)
-            ]
-        )
+        patterns = self._by_block(search.pattern, fits)
         misfits = best.chi_square[fits]
         is_odd = (patterns > search.UNLIKE_NOISE) | (misfits > 3 * np.median(misfits))
         order = np.argsort(-patterns, kind="stable")
@@ -260,9 +256,7 @@ class ManyFits:
         """Return the pool's newest points, and others that differ in parts."""
         curves, pool = self._curves.take([fit]), self._pool[:8]
         nowhere = np.full(self._size, np.nan)
-        drawn = Draws(curves, np.zeros(curves.function.size), nowhere, self._random)(
-            _VARIANTS
-        )
+        draws = Draws(curves, np.zeros(curves.function.size), nowhere, self._random)
         varies = ~np.isin(np.arange(self._size), self._affine)
-        parents = self._random.permutation(pool)
+        parents, drawn = self._random.permutation(pool), draws(_VARIANTS)
         return np.r_[pool, search.mutated(parents, drawn, varies, self._random)]
