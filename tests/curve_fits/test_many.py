@@ -139,7 +139,13 @@ def test_waves_of_any_frequency_and_phase():
     random = np.random.default_rng(0)
     truth = random.uniform([2, 2, 0], [4, 12, 6], (300, 3))
     fit = toe.curve_fit(wave, T, random.normal(wave(T, *truth.T[..., None]), 0.3))
-    np.testing.assert_allclose(fit.values["omega"], truth[:, 1], atol=0.1)
+    np.testing.assert_allclose(fit[0][:, :2], truth[:, :2], atol=0.3)
+
+
+def test_starts_at_the_minima_end_there_at_once():
+    first = toe.curve_fit(decay, T, y := noisy(2000), START)
+    again = toe.curve_fit(decay, T, y, first.values, maxfev=12)
+    assert_same(again, tuple(first))
 
 
 def test_dark_pixels_do_not_each_get_a_search(monkeypatch):

@@ -129,8 +129,8 @@ def _tested(
         factor = scatter.of_arrays(values, jacobian, at, unit, precision)
         value, norms = float(squares(values)), np.sqrt(squares(jacobian.T))
         is_near = np.all(abs(factor.step) <= abs(point) / 10)
-        is_near &= squares(jacobian @ factor.step) < 1e-2 * value / len(values)
-        if factor.unfixed.any() or not is_near:
+        is_close = squares(jacobian @ factor.step) < 1e-2 * value / len(values)
+        if factor.unfixed.any() or not (is_near and is_close):
             return False
         free = factor.factor.any(1)
         root = np.zeros((len(point), free.sum()))

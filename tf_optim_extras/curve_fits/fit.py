@@ -263,7 +263,7 @@ class Fit:
         """
         if self._leading:
             raise ValueError(
-                f"These are {len(self._found.status):,} fits. Choose one to draw, as in "
+                f"These are {len(self._found.status):,} fits. Draw one, as in "
                 f"`fit.at({', '.join('0' * len(self._leading))}).plot()`."
             )
         band = functools.partial(self.predict, level=level)

@@ -230,13 +230,20 @@ class ManyFits:
         if not self._is_ours[fits].any():
             return
         typical, fits = np.median(best.values[fits], 0), fits[self._is_ours[fits]]
-        ratios = np.delete(best.values[fits] / typical, self._affine, 1)
-        for block in self._blocks(fits[np.any((ratios < 0.5) | (ratios > 2), 1)]):
+        if self._is_open and len(self._pool):  # A search has chosen the plainest signs.
+            typical = np.copysign(typical, np.median(self._pool, 0))
+        ratios = best.values[fits] / typical
+        is_odd = (ratios < 0.5) | (ratios > 2)
+        is_odd[:, self._affine] = ratios[:, self._affine] < 0
+        for block in self._blocks(fits[is_odd.any(1)]):
             curves, old = self._curves.take(block), best.values[block]
             new = symmetries.nearest(curves, old, self._affine, typical)
-            is_new = (new != old).any(1)
-            best.chi_square[block[is_new]] = np.inf
-            self._descend(block[is_new], new[is_new])
+            block, new = block[(new != old).any(1)], new[(new != old).any(1)]
+            misfits = best.chi_square[block]
+            best.chi_square[block] = handicapped = 1.0002 * misfits
+            self._descend(block, new)
+            has_stayed = best.chi_square[block] == handicapped
+            best.chi_square[block[has_stayed]] = misfits[has_stayed]
 
     def _doubtful(self) -> np.ndarray:
         """Return the fits that may have a better minimum, the most suspect first."""

@@ -98,9 +98,8 @@ def mutated(
     first = random.integers(0, max(varies.sum(), 1), (len(drawn), 1))
     is_new = (first <= order) & (order < first + random.integers(1, 4, first.shape))
     is_new |= random.uniform(size=drawn.shape) < 0.3 / max(varies.sum(), 1)
-    factors = np.sign(random.uniform(-1, 3, drawn.shape)) * 3 ** random.normal(
-        size=drawn.shape
-    )
+    factors = 3 ** random.normal(size=drawn.shape)
+    factors *= random.choice([1, 1, 1, -1], drawn.shape)
     is_near = random.uniform(size=first.shape) < 0.25
     drawn = np.where(is_near, factors * parents[chosen], drawn)
     return np.where(is_new & varies, drawn, parents[chosen])

@@ -44,15 +44,20 @@ def nearest(
     ceiling += curves.function.epsilon * squares(curves.centred())
 
     def distance(points: np.ndarray) -> np.ndarray:
-        sizes = np.nan_to_num(abs(np.log(abs(points / typical))), posinf=0)
-        return sizes[:, varies].sum(1) + 5 * np.sum(points * typical < 0, 1)
+        logs = np.nan_to_num(np.log(abs(points / typical)), posinf=0)
+        sizes = np.where(logs > 0, logs, np.tanh(-logs / 3))  # A phase may be tiny.
+        return sizes[:, varies].sum(1) + (points * typical < 0) @ np.where(
+            varies, 10, 5
+        )
 
     points = points.copy()
-    for _ in range(2):
+    for _ in range(3):
         for plain in _equivalents(curves, points.copy(), varies):
-            turned = np.where(varies & (plain < 0), plain % (2 * np.pi), plain)
-            for trials in (plain, np.clip(turned, curves.low, curves.high)):
-                if len(rows := np.flatnonzero(distance(trials) < distance(points))):
+            for phases in (plain, plain % (2 * np.pi), (plain + np.pi) % (2 * np.pi)):
+                trials = np.where(varies & (plain < 0), phases, plain)
+                trials = np.clip(trials, curves.low, curves.high)
+                at_best = distance(np.where(varies, trials, typical))
+                if len(rows := np.flatnonzero(at_best < distance(points) - 1e-9)):
                     own = curves.take(rows)
                     solved, values = affine.solved(own, trials[rows], linear)
                     is_same = values <= ceiling[rows]

@@ -53,6 +53,7 @@ class LockstepState(NamedTuple):
     magnitudes: tf.Tensor  # The largest size so far of each unknown.
     damping: tf.Tensor
     growth: tf.Tensor  # The damping's last factor, or 1 after a step that was taken.
+    stretch: tf.Tensor  # A factor on the next step.
     ended: tf.Tensor
 
 
@@ -71,14 +72,15 @@ def begin(fits: Fits, at: Quadratic) -> LockstepState:
     """Return the state of new runs from the points of `at`."""
     xp = ops_of(at.value)
     one = xp.ones_like(at.value)
-    ended = ~_is_finite(at) | _has_arrived(fits, at, 0 * one)
-    return LockstepState(at, xp.abs(at.point), _FIRST_DAMPING * one, one, ended)
+    ended = ~_is_finite(at) | _has_arrived(fits, at, 1e-8 * at.value / fits.rows)
+    return LockstepState(at, xp.abs(at.point), _FIRST_DAMPING * one, one, one, ended)
 
 
 def step(fits: Fits, state: LockstepState) -> LockstepState:
     """Try one damping on each fit that has not ended."""
     at, xp = state.at, ops_of(state.damping)
-    end, predicted = _proposal(fits, state)
+    end, slope, square = _proposal(fits, state)
+    predicted = slope - square
     new = fits.expand(end, at)
     is_lower = (new.value < at.value) & _is_finite(new) & ~state.ended
     is_good = at.value - new.value > 0.75 * predicted
@@ -89,13 +91,19 @@ def step(fits: Fits, state: LockstepState) -> LockstepState:
     # A decrease that rounding hides ends a fit only once less damping has failed.
     is_hidden = xp.abs(predicted) <= _rounding(fits, at)
     is_sweep = is_hidden & ~was_refused & (state.damping > fits.epsilon)
-    is_stuck = ~is_lower & ((is_hidden & ~is_sweep) | ~(damping < MOST_DAMPING**0.5))
+    is_stuck = (is_hidden & ~is_sweep) | ~(damping < MOST_DAMPING**0.5)
+    # Large residuals bend the loss, so that late steps all fall short, or overshoot.
+    stretch = xp.minimum(
+        xp.maximum(square / (slope - (at.value - new.value)), 0.5), 1.8
+    )
+    is_late = (predicted < at.value / fits.rows) & (square > 1e3 * _rounding(fits, at))
     at = Quadratic(*(xp.where(is_lower, a, b) for a, b in zip(new, at, strict=True)))
     return LockstepState(
         at,
         xp.maximum(state.magnitudes, xp.abs(at.point)),
         xp.maximum(xp.where(is_sweep, 0 * one, damping), fits.epsilon**2),
         xp.where(is_lower, one, growth),
+        xp.where(is_lower & is_late, stretch, one),
         state.ended
         | is_stuck
         | _has_arrived(fits, at, xp.where(is_lower, xp.abs(predicted), 0 * one)),
@@ -151,13 +159,13 @@ def times(matrix: tf.Tensor, vector: tf.Tensor) -> tf.Tensor:
     return ops_of(matrix).reduce_sum(matrix * vector[:, None], 0)
 
 
-def _proposal(fits: Fits, state: LockstepState) -> tuple[tf.Tensor, tf.Tensor]:
-    """Return the end of the damped step, and the decrease that the model predicts."""
+def _proposal(fits: Fits, state: LockstepState) -> tuple[tf.Tensor, ...]:
+    """Return the end of the damped step d, −2rᵀJd and ‖Jd‖²."""
     at, xp = state.at, ops_of(state.damping)
     scale = own_scales(at.norms, state.magnitudes, at.value)
     shift = state.damping * scale * scale + _least_shift(fits, at)
     free = _free(fits, at)
-    move = -times(inverted(at.gram, at.norms, free, shift), at.gradient)
+    move = -times(inverted(at.gram, at.norms, free, shift), at.gradient) * state.stretch
     if fits.box is not None:  # Unknowns that leave the box are pinned to its faces.
         inside = clipped(fits.box, at.point + move)
         free &= inside == at.point + move
@@ -167,7 +175,8 @@ def _proposal(fits: Fits, state: LockstepState) -> tuple[tf.Tensor, tf.Tensor]:
     end = at.point + move
     if fits.box is not None:
         end = xp.where(free, clipped(fits.box, end), inside)
-    return end, -xp.reduce_sum(move * (2 * at.gradient + times(at.gram, move)), 0)
+    slope = -2 * xp.reduce_sum(move * at.gradient, 0)
+    return end, slope, xp.reduce_sum(move * times(at.gram, move), 0)
 
 
 def _has_arrived(fits: Fits, at: Quadratic, before: tf.Tensor) -> tf.Tensor:
