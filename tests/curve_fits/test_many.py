@@ -8,7 +8,16 @@ import scipy.special
 import tensorflow as tf
 
 import tf_optim_extras as toe
-from tests.curve_fits.aids import START, T, assert_same, decay, noisy, peak, scipys
+from tests.curve_fits.aids import (
+    START,
+    Counted,
+    T,
+    assert_same,
+    decay,
+    noisy,
+    peak,
+    scipys,
+)
 from tests.gpu_kernels import assert_runs_on_a_gpu
 from tf_optim_extras.curve_fits import single
 from tf_optim_extras.curves import compiled, descent
@@ -109,6 +118,13 @@ def test_a_fit_that_fails_disturbs_no_other():
     assert "2 non_finite" in str(fit)
     assert np.isnan(fit.predict()[2][5]).all()
     assert np.isnan(fit.interval("floor")[0][5])
+
+
+def test_the_function_gets_no_nan_of_a_fit_that_has_failed():
+    f = Counted()
+    fit = toe.curve_fit(f, T, [Y[0, 0], T * np.nan], START, nan_policy="omit")
+    assert np.isnan(fit.predict([1, 2])[0][1]).all()
+    assert np.isfinite(f.seen(1)).all()
 
 
 def test_values_fixed_for_each_fit_and_a_shared_matrix():

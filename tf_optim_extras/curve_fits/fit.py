@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -30,7 +29,7 @@ ByFit: TypeAlias = np.ndarray
 class Fit:
     """The result of `curve_fit`. `print` it, or unpack it as `popt, pcov`.
 
-    For many fits, each attribute has their axes first. A fit that has failed has NaN.
+    For many fits, each attribute has their axes first, and NaN where a fit has failed.
     Unpacking a single one that has failed raises a `RuntimeError`, as SciPy would.
 
     Attributes:
@@ -57,11 +56,8 @@ class Fit:
         is_robust: bool,
         message: str | None = None,
     ) -> None:
-        self._curves, self._found, (self._leading, self._shape) = (
-            curves,
-            solutions,
-            shapes,
-        )
+        self._curves, self._found = curves, solutions
+        self._leading, self._shape = shapes
         self._absolute_sigma, self._is_robust = absolute_sigma, is_robust
         self.names = curves.function.names
         self.message = message or self._summary()
@@ -192,11 +188,9 @@ class Fit:
                 points and `x` is new, pass the `sigma` at `x` in place of True.
         """
         curves, found, factor = self._curves, self._found, self._quantile(level)
-        own = (
-            curves
-            if x is None
-            else inputs.at_other_x(curves, x, found.values, self._leading)
-        )
+        own = curves
+        if x is not None:
+            own = inputs.at_other_x(curves, x, found.values, self._leading)
         function, edges = own.function, []
         # An unknown on its bound is held there, as it is for the errors of the others.
         covariance = np.nan_to_num(found.covariance, nan=0.0, posinf=np.inf)
@@ -328,13 +322,11 @@ class Fit:
         )
 
     def _summary(self) -> str:
-        codes = collections.Counter(np.ravel(self.status).tolist())
+        if not self._leading:
+            return "It is one of many fits."
+        codes = collections.Counter(self.status.ravel().tolist())
         counts = ", ".join(f"{count:,} {name}" for name, count in codes.most_common())
-        return (
-            f"Of {math.prod(self._leading):,} fits: {counts}."
-            if self._leading
-            else "It is one of many fits."
-        )
+        return f"Of {self.status.size:,} fits: {counts}."
 
     def _require_success(self) -> None:
         if not self.success:

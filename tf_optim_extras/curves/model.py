@@ -51,14 +51,12 @@ class CurveFunction(NamedTuple):
 
     def one(self, x: Nest, point: np.ndarray) -> np.ndarray:
         """Return a curve. Where `f` fails, the point is outside its domain."""
-        try:
-            with _at_most(self.most_calls):
+        if np.isfinite(point).all():  # A NaN can send `solve_ivp` into an endless loop.
+            with contextlib.suppress(Exception), _at_most(self.most_calls):
                 curve = np.asarray(self(x, point.astype(self.dtype)))
-            if curve.ndim == 0:
-                curve = np.broadcast_to(curve, self.shape)
-            return self._rows(curve, 1)[0]
-        except Exception:
-            return np.full(self.size, np.nan)
+                whole = curve if curve.ndim else np.broadcast_to(curve, self.shape)
+                return self._rows(whole, 1)[0]
+        return np.full(self.size, np.nan)
 
     def batch(self, x: Nest, points: np.ndarray, own_x: bool) -> np.ndarray | None:
         """Return all curves from one call, if `f` broadcasts over its unknowns.

@@ -14,11 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_optim_extras.gauss_newton.solver import (
-    MOST_DAMPING,
-    loss_rounding,
-    own_scales,
-)
+from tf_optim_extras.gauss_newton.solver import MOST_DAMPING, loss_rounding, own_scales
 from tf_optim_extras.operations import ops_of
 from tf_optim_extras.problem.bounds import Box, blocked, clipped
 
@@ -83,7 +79,8 @@ def step(fits: Fits, state: LockstepState) -> LockstepState:
     predicted = slope - square
     new = fits.expand(end, at)
     is_lower = (new.value < at.value) & _is_finite(new) & ~state.ended
-    is_good = at.value - new.value > 0.75 * predicted
+    decrease = at.value - new.value
+    is_good = decrease > 0.75 * predicted
     was_refused, one = state.growth > 1, xp.ones_like(predicted)
     growth = xp.where(was_refused, xp.minimum(2 * state.growth, 16.0), 3 * one)
     relief = xp.where(was_refused, 1.5 * one, xp.where(is_good, 10 * one, 3 * one))
@@ -93,20 +90,17 @@ def step(fits: Fits, state: LockstepState) -> LockstepState:
     is_sweep = is_hidden & ~was_refused & (state.damping > fits.epsilon)
     is_stuck = (is_hidden & ~is_sweep) | ~(damping < MOST_DAMPING**0.5)
     # Large residuals bend the loss, so that late steps all fall short, or overshoot.
-    stretch = xp.minimum(
-        xp.maximum(square / (slope - (at.value - new.value)), 0.5), 1.8
-    )
+    stretch = xp.minimum(xp.maximum(square / (slope - decrease), 0.5), 1.8)
     is_late = (predicted < at.value / fits.rows) & (square > 1e3 * _rounding(fits, at))
     at = Quadratic(*(xp.where(is_lower, a, b) for a, b in zip(new, at, strict=True)))
+    taken = xp.where(is_lower, xp.abs(predicted), 0 * one)
     return LockstepState(
         at,
         xp.maximum(state.magnitudes, xp.abs(at.point)),
         xp.maximum(xp.where(is_sweep, 0 * one, damping), fits.epsilon**2),
         xp.where(is_lower, one, growth),
         xp.where(is_lower & is_late, stretch, one),
-        state.ended
-        | is_stuck
-        | _has_arrived(fits, at, xp.where(is_lower, xp.abs(predicted), 0 * one)),
+        state.ended | is_stuck | _has_arrived(fits, at, taken),
     )
 
 
