@@ -232,12 +232,13 @@ def _judged(
     """Warn of what is wrong with the fit. Return F, and which errors are infinite."""
     factor, unfixed = found.factor, found.unfixed
     everything = np.ones(len(names), bool)
-    if found.degrees_of_freedom == 0:
+    if found.absorbs_all:
         warn(
             "The unknowns can fit all residuals exactly, so the noise cannot be "
             "estimated, and the errors are infinite. Add data, or divide each residual "
             "by its standard deviation and pass absolute_sigma=True."
         )
+    if found.degrees_of_freedom == 0:
         return factor, everything
     if found.saddle:
         warn(

@@ -41,6 +41,8 @@ class CovarianceFactor(NamedTuple):
     saddle: bool = False
     degrees_of_freedom: float = np.inf
     noise: Noise | None = None
+    #: Whether the unknowns can meet every residual, so that none shows the noise.
+    absorbs_all: bool = False
 
 
 def depends_on(doubtful: np.ndarray, sound: np.ndarray) -> np.ndarray:

@@ -121,7 +121,7 @@ def _of_rows(
     sigmas = np.ones(len(groups))
     if not model.absolute_sigma:
         if count <= rank:
-            return found._replace(degrees_of_freedom=0)
+            return found._replace(degrees_of_freedom=0, absorbs_all=True)
         live = [i for i, group in enumerate(groups) if group.any()]
         sigmas[:] = np.nan
         sigmas[live] = noise.deviations(
