@@ -20,7 +20,7 @@ from tests.curve_fits.aids import (
 )
 from tests.gpu_kernels import assert_runs_on_a_gpu
 from tf_optim_extras.curve_fits import single
-from tf_optim_extras.curves import compiled, descent
+from tf_optim_extras.curves import compiled, descent, inputs
 from tf_optim_extras.problem import programs
 
 Y = noisy(2, 20)
@@ -242,3 +242,13 @@ def test_a_second_call_compiles_nothing_and_the_loop_suits_a_gpu(monkeypatch):
         assert_same(fit, each(lambda y: scipys(decay, T, y, START), y))
     assert len(traces) == 3  # The function twice, and the loop once.
     assert_runs_on_a_gpu(traces[1])
+
+
+def test_a_start_that_ends_at_once_changes_no_step_of_another():
+    options = {"bounds": None, "fixed": None, "omits": False, "dtype": np.dtype(float)}
+    curves = inputs.read(peak, T, peak(T, 9, 4, 0.5), None, None, **options).curves
+    starts = np.random.default_rng(0).uniform([1, 0, 0.1], [20, 8, 3], (12, 3))
+    with np.errstate(all="ignore"):
+        alone = descent.descend(curves, starts, 10)
+        beside = descent.descend(curves, np.r_[starts, [[np.nan] * 3]], 10)
+    np.testing.assert_allclose(beside.point[:, :-1], alone.point, 1e-6)

@@ -69,7 +69,9 @@ def begin(fits: Fits, at: Quadratic) -> LockstepState:
     xp = ops_of(at.value)
     one = xp.ones_like(at.value)
     ended = ~_is_finite(at) | _has_arrived(fits, at, 1e-8 * at.value / fits.rows)
-    return LockstepState(at, xp.abs(at.point), _FIRST_DAMPING * one, one, one, ended)
+    # NumPy updates the fields in place, so no two may share an array.
+    damping, stretch = _FIRST_DAMPING * one, xp.ones_like(one)
+    return LockstepState(at, xp.abs(at.point), damping, one, stretch, ended)
 
 
 def step(fits: Fits, state: LockstepState) -> LockstepState:
