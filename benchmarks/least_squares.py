@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from benchmarks.race import Arena, BenchmarkError, Entry, check_same_start
+from benchmarks.race import Arena, Entry
 from benchmarks.report import Report
 
 _PEERS = {
@@ -12,58 +12,20 @@ _PEERS = {
     "SciPy": "levenberg_marquardt.SciPy",
 }
 _LM = "LevenbergMarquardt"
-_OURS = (_LM, "SSBroyden")
 _BURGERS = Entry("networks.Burgers", 0, {})
 
 
-def _times_to(arena: Arena, report: Report, target: float, limit: float) -> dict:
-    """Return each contestant's warm runs on fit. One shows that it does not arrive."""
-    goal = {"target": target, "limit": limit}
+def lm_fit(arena: Arena, report: Report) -> None:
+    """Levenberg-Marquardt's time to a loss of 1e-8, from five starts."""
+    goal = (
+        {"target": 1e-3, "limit": 2} if arena.quick else {"target": 1e-8, "limit": 15}
+    )
     entries = {
         method: Entry("levenberg_marquardt.Ours", 50, goal | {"method": method})
-        for method in _OURS
+        for method in (_LM, "SSBroyden")
     } | arena.installed({name: Entry(path, 50, goal) for name, path in _PEERS.items()})
-    runs = {name: [] for name in entries}
-    with arena.workers(entries) as workers:
-        variants = {name: t.variant for name, t in arena.warm_up(workers).items()}
-        check_same_start(workers)
-        for _ in arena.repeats(3):
-            for name, done in runs.items():
-                if not done or done[0]["loss"] <= target:
-                    done.append(workers[name].ask("time", 10**4))
-    median = {
-        name: sorted(done, key=lambda run: run["seconds"])[len(done) // 2]
-        for name, done in runs.items()
-    }
-    report.table(
-        f"Towards a loss of {target:g} on fit, warm, for at most {limit:g} s",
-        ["contestant", "seconds", "iterations", "loss", "variant"],
-        [
-            [name, run["seconds"], run["iterations"], run["loss"], variants[name] or ""]
-            for name, run in median.items()
-        ],
-    )
-    for method in _OURS:
-        if median[method]["loss"] > target:
-            raise BenchmarkError(f"{method} did not reach {target:g}: {median[method]}")
-    return median
-
-
-def lm_fit(arena: Arena, report: Report) -> None:
-    """Levenberg-Marquardt's time to a loss of 1e-8 and of 1e-12."""
-    limits = {1e-3: 2} if arena.quick else {1e-8: 12, 1e-12: 30}
-    for target, limit in limits.items():
-        runs = _times_to(arena, report, target, limit)
-        seconds = {name: run["seconds"] for name, run in runs.items()}
-        best = min(
-            runs.keys() & _PEERS.keys(),
-            key=lambda name: (runs[name]["loss"] > target, seconds[name]),
-        )
-        who = best if runs[best]["loss"] <= target else "none arrived, so a lower bound"
-        measure = f"`LevenbergMarquardt` to {target:g} on fit, speed over"
-        ours = seconds["LevenbergMarquardt"]
-        report.figure(f"{measure} the best peer's ({who})", seconds[best] / ours)
-    report.figure(f"{measure} `SSBroyden`'s", seconds["SSBroyden"] / ours)
+    times = arena.from_starts(entries, 5, 10**4)
+    report.arrivals("fit", times, goal["target"], _LM, times.keys() & _PEERS.keys())
 
 
 def _alone(arena: Arena, entry: Entry, *request):

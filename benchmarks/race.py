@@ -186,6 +186,20 @@ class Arena:
                 order.reverse()
         return timings
 
+    def from_starts(
+        self, entries: dict[str, Entry], starts: int, iterations: int
+    ) -> dict[str, Timing]:
+        """Time each entry once from each of several sets of random weights."""
+        with self.workers(entries) as workers:
+            timings = self.warm_up(workers)
+            for seed in self.repeats(starts):
+                for worker in workers.values():
+                    worker.ask("start_from", seed)
+                check_same_start(workers)
+                for name, worker in workers.items():
+                    timings[name].runs.append(worker.ask("time", iterations))
+        return timings
+
 
 def has_package(python: str, package: str) -> bool:
     """Whether an interpreter can import a package."""

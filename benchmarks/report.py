@@ -7,10 +7,11 @@ import os
 import pathlib
 import platform
 import re
-from collections.abc import Iterable
+import statistics
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from benchmarks.race import Timing
+from benchmarks.race import BenchmarkError, Timing
 
 _FIGURE_HEADER = ["measure", "figure"]
 
@@ -40,6 +41,41 @@ class Report:
         self.table(title, header, [_timing_row(name, t) for name, t in times.items()])
         return times
 
+    def arrivals(
+        self,
+        workload: str,
+        times: dict[str, Timing],
+        target: float,
+        ours: str,
+        peers: Collection[str],
+    ) -> None:
+        """Add the times to a loss, and our speed over that of each start's best peer.
+
+        A peer that gives up counts as arriving then, which can only flatter it.
+        """
+        if any(run["loss"] > target for run in times[ours].runs):
+            raise BenchmarkError(f"{ours} did not reach {target:g}: {times[ours].runs}")
+        title = f"To a loss of {target:g} on {workload}, warm"
+        self.raw[title] = {name: dataclasses.asdict(t) for name, t in times.items()}
+        header = ["contestant", "seconds", "iterations", "arrived", "short first call"]
+        rows = [
+            [
+                name,
+                *(_spread([r[key] for r in timing.runs]) for key in header[1:3]),
+                sum(run["loss"] <= target for run in timing.runs),
+                timing.first["seconds"],
+            ]
+            for name, timing in times.items()
+        ]
+        self.table(title, header, rows)
+        ratios = [
+            min(times[peer].runs[start]["seconds"] for peer in peers) / run["seconds"]
+            for start, run in enumerate(times[ours].runs)
+        ]
+        measure = f"`{ours}` to {target:g} on {workload}, speed over the best peer's"
+        for which in (statistics.median, min, max):
+            self.figure(f"{measure}, {which.__name__}", which(ratios))
+
     def figure_rows(self) -> list[list[str]]:
         return [[f["measure"], _cell(f["value"]) + f["unit"]] for f in self.figures]
 
@@ -65,6 +101,11 @@ def _timing_row(name: str, timing: Timing) -> list[Any]:
         # What the first call took beyond the same work when warm.
         f"{max(first['seconds'] - first['iterations'] * timing.per(), 0):.1f}",
     ]
+
+
+def _spread(values: list[float]) -> str:
+    middle = statistics.median(values)
+    return f"{_cell(middle)} ({_cell(min(values))} to {_cell(max(values))})"
 
 
 def _cell(value: Any) -> str:

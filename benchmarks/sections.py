@@ -153,33 +153,16 @@ def accuracy(arena: Arena, report: Report) -> None:
 def starts(arena: Arena, report: Report) -> None:
     """L-BFGS to a loss of 1e-8 from ten starts, beside optax."""
     target = 1e-4 if arena.quick else 1e-8
-    options = _FIT | {"history": 50, "target_loss": target}
-    entries = {
-        "LBFGS, tuned": Entry("ours.Minimize", 1000, options | {"tuned": True}),
-        "optax": Entry(_PEERS["optax"], 1000, options),
+    # The default history is 100 for `LBFGS` on this network, and 10 for optax.
+    options = _FIT | {"history": 100, "target_loss": target}
+    peers = {
+        f"optax, history of {n}": Entry(_PEERS["optax"], 1000, options | {"history": n})
+        for n in (100, 10)
     }
-    runs = {name: [] for name in entries}
-    with arena.workers(entries) as workers:
-        arena.warm_up(workers)
-        for seed in arena.repeats(10):
-            for worker in workers.values():
-                worker.ask("start_from", seed)
-            check_same_start(workers)
-            for name, worker in workers.items():
-                run = worker.ask("time", 10**5)
-                arrived = run["loss"] <= target
-                runs[name].append(run if arrived else run | {"seconds": math.inf})
-    report.raw = runs
-    rows = [
-        [name]
-        + [statistics.median(r[key] for r in done) for key in ("seconds", "iterations")]
-        + [sum(math.isfinite(r["seconds"]) for r in done)]
-        for name, done in runs.items()
-    ]
-    header = ["contestant", "median seconds", "median iterations", "arrived"]
-    report.table(f"To a loss of {target:g} on fit, warm", header, rows)
-    measure = f"LBFGS, tuned: median time to {target:g} on fit over optax's"
-    report.figure(measure, rows[0][1] / rows[1][1])
+    entries = {"LBFGS": Entry("ours.Minimize", 1000, options)} | peers
+    report.arrivals(
+        "fit", arena.from_starts(entries, 10, 10**5), target, "LBFGS", peers
+    )
 
 
 def memory(arena: Arena, report: Report) -> None:
@@ -285,5 +268,5 @@ SECTIONS = {
 }
 SECTIONS |= fixed_costs.SECTIONS | small_problems.SECTIONS | least_squares.SECTIONS
 SECTIONS |= curve_fits.SECTIONS
-#: They take about an hour each, and run only when they are named.
+#: They take 5 to 45 minutes each, and run only when they are named.
 LONG = ("lm-burgers", "lm-flow", "lm-wide", "lm-noisy", "lm-million", "lm-long")

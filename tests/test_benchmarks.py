@@ -22,6 +22,9 @@ PACES = {
     ("fixed_loss", True): 4,
     ("new", "length"): 12,
     ("ours", False): 2,
+    ("who", "scipy"): 4,
+    "levenberg_marquardt.SciPy": 1.5,
+    "levenberg_marquardt.TfLevenbergMarquardt": 3,
 }
 
 
@@ -49,11 +52,11 @@ class KnownWorker:
     def ask(self, request, *arguments):
         if request == "time":
             count = arguments[0] // 2
-            count = count or int(self.entry.path.startswith("small."))
+            count = count or int(self.entry.path.startswith(("small.", "curves.")))
             counts = {"iterations": count, "evaluations": count}
             seconds = count * self.pace + self.call_cost
             seconds *= 1.5 if arguments[1:] else 1  # Watched.
-            loss = 0.0 if "target_loss" in self.entry.options else 1.0
+            loss = 0.0 if {"target", "target_loss"} & self.entry.options.keys() else 1.0
             return {"seconds": seconds, "loss": loss, **counts}
         if request == "curve":
             return [(1.0, 1.0 if self.entry.path.startswith("with_") else 0.0)]
@@ -74,7 +77,9 @@ def _known_workers(monkeypatch):
         ("bounds", [2, 2]),
         ("dense", [2] * 6),
         ("accuracy", [20]),
-        ("starts", [0.5]),
+        ("starts", [2] * 3),
+        ("lm-fit", [1.5] * 3),
+        ("one-curve", [4] * 4),
         ("calls", [1000 * 2 / 500, 1.5] * 2),
         ("model-fit", [5, 3]),
         ("first-call", [0.5] * 3),
@@ -128,6 +133,19 @@ def test_a_ratio_compares_runs_of_the_same_round():
 
     # The machine slows down in the middle of the second round.
     assert timing(3, 6, 6).over(timing(1, 1, 2)) == 3
+
+
+def test_each_start_is_compared_with_its_own_best_peer():
+    def timing(*seconds, loss=0.0):
+        runs = [{"seconds": s, "iterations": 1, "loss": loss} for s in seconds]
+        return race.Timing(runs[0], None, runs)
+
+    times = {"ours": timing(1, 2, 4), "a": timing(3, 30, 30), "b": timing(9, 10, 2)}
+    found = report.Report("")
+    found.arrivals("fit", times, 0.5, "ours", ["a", "b"])
+    assert [row["value"] for row in found.figures] == [3, 0.5, 5]
+    with pytest.raises(race.BenchmarkError, match="did not reach"):
+        found.arrivals("fit", times | {"ours": timing(1, loss=1.0)}, 0.5, "ours", ["a"])
 
 
 def test_different_starts_are_refused(monkeypatch):

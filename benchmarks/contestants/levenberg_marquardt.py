@@ -31,13 +31,13 @@ class _OnFit(Contestant):
 
 
 class Ours(_OnFit):
-    """`toe.least_squares`, with the optimizer's defaults but for a tolerance of 0."""
+    """`toe.least_squares`, with the optimizer's defaults."""
 
     packages = (*_OnFit.packages, "tf_optim_extras")
 
     def __init__(self, method, **goal):
         super().__init__(**goal)
-        self.optimizer = getattr(toe, method)(tolerance=0)
+        self.optimizer = getattr(toe, method)()
 
     def residuals(self, x, y):
         return self.model(x) - y

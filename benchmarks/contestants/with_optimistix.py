@@ -24,7 +24,7 @@ class LevenbergMarquardt(Contestant):
 
     def __init__(self, target, limit):
         self.target, self.limit, self.workload = target, limit, workloads.make("fit")
-        self.start = jnp.asarray(self.workload.flat())
+        self.rewind()
         self.programs = {}
         self.use(self.variants[-1])
 
@@ -74,6 +74,9 @@ class LevenbergMarquardt(Contestant):
             return count, vector, equinox.combine(state, static), self.loss(vector)
 
         return equinox.filter_jit(begin), equinox.filter_jit(advance)
+
+    def rewind(self):
+        self.start = jnp.asarray(self.workload.flat())
 
     def initial_loss(self):
         return float(self.loss(self.start))

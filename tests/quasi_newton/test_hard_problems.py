@@ -59,7 +59,8 @@ def test_more_garbow_hillstrom_beside_scipy(method):
         start = problem.start
         function = hosted.value_and_gradient(problem.loss, len(start), "float64")
         if method is toe.LBFGS:
-            peer = scipy_run(function, start, "L-BFGS-B", ftol=0)
+            # That history is our default.
+            peer = scipy_run(function, start, "L-BFGS-B", ftol=0, maxcor=100)
         else:
             peer = scipy_run(function, start, "BFGS")
         optimizer = method(tolerance=1e-8)
