@@ -1,6 +1,7 @@
 """What was saved in each format. A list that a release has used never changes."""
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import tf_optim_extras as toe
@@ -111,6 +112,14 @@ def train(model):
         if isinstance(optimizer, toe.ScheduledOptimizer):
             optimizer.update(1.0)
     return flat_weights(model)
+
+
+LINE_DATA = np.arange(5.0), np.array([[1.1, 2.9, 5.2, 6.8, 9], [4, 3.2, 1.9, 1, 0.1]])
+
+
+def line(x, offset, slope):
+    """Pickled fits name this function."""
+    return offset + slope * x
 
 
 def solve(solver):

@@ -27,6 +27,7 @@ def other_objects():
     model = small_model()
     model.compile("sgd", "mse")
     x, seen = tf.Variable(2.0), [1.0, 3.0]
+    t, rows = frozen.LINE_DATA
     return {
         "schedules": frozen.schedules_and_rules(FORMAT_VERSION),
         "solvers": [(solver, frozen.solve(solver)) for solver in solvers],
@@ -36,6 +37,7 @@ def other_objects():
             *(toe.OneCycleScheduler(0.1), toe.OptimizerLogger()),
         ],
         "covariance": toe.covariance(lambda: x - seen, x, kind="residuals"),
+        "fits": [toe.curve_fit(frozen.line, t, y) for y in (rows[0], rows)],
         "functions": [toe.minimize, toe.fit_full_batch, toe.find_learning_rate],
     }
 

@@ -9,6 +9,7 @@ import sys
 import keras
 import numpy as np
 import pytest
+import scipy.stats
 import tensorflow as tf
 
 import tf_optim_extras as toe
@@ -99,6 +100,19 @@ def test_other_pickles_still_work(folder):
     assert others["functions"][-1] is toe.find_learning_rate
     if version(folder) > 1:
         assert others["covariance"].standard_errors == pytest.approx(1)
+
+
+@each_folder(since=3)
+def test_pickled_fits_still_work(folder):
+    one, both = unpickled(folder / "others.pickle")["fits"]
+    x, rows = frozen.LINE_DATA
+    for fit, y in ((one, rows[0]), (both.at(1), rows[1])):
+        line = scipy.stats.linregress(x, y)
+        assert fit.status == "converged"
+        assert fit.errors["slope"] == pytest.approx(line.stderr)
+        assert fit.predict(x)[0] == pytest.approx(line.intercept + line.slope * x)
+        ends = scipy.stats.t.interval(0.95, len(x) - 2, line.slope, line.stderr)
+        assert fit.interval("slope") == pytest.approx(ends, rel=1e-4)
 
 
 def test_a_frozen_layer_costs_a_file_without_a_roster_its_optimizer_with_a_warning():
