@@ -18,7 +18,8 @@ plugins:
         python:
           options:
             extensions: [".ci/site_hooks.py:Doctests"]
-            filters: ["!^_"]
+            # All but the first are hooks for Keras and for the drivers.
+            filters: ["!^_", "!^on_", "!^needs_", "!^(start_run|must_precede|rows_at_a_time|step_control|uses_learning_rate)$"]
             heading_level: 2
             inherited_members: true
             merge_init_into_class: true
@@ -35,39 +36,25 @@ not_in_nav: examples/*
 nav:
   - Start:
       - Overview: index.md
-      - installing.md
-      - choosing.md
-      - terms.md
+      - start.md
       - migration.md
-  - Full-batch training:
-      - curve-fit.md
-      - quasi-newton.md
-      - fit-full-batch.md
-      - data.md
-      - least-squares.md
-      - large-networks.md
-      - bounds.md
-      - error-bars.md
-      - rprop.md
-      - tfp-solvers.md
-      - stalls.md
-  - Learning rates:
+  - Train on mini-batches:
       - schedules.md
       - scheduled-optimizer.md
-      - step-callback.md
-  - With other packages:
-      - deepxde.md
-      - gpflow.md
-      - likelihoods.md
-  - In production:
+  - Train on all the data:
+      - keras-models.md
+      - own-loss.md
+      - least-squares.md
+      - other-packages.md
+      - stalls.md
+  - Fit measurements:
+      - curve-fit.md
+      - error-bars.md
+  - Run it:
       - saving.md
-      - gpu.md
-      - distribution.md
+      - platforms.md
       - performance.md
-      - limits.md
-  - Reference:
+  - Look up:
       - reference.md
       - changelog.md
-  - Development:
-      - architecture.md
-      - contributing.md
+      - development.md

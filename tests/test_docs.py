@@ -22,11 +22,11 @@ def blocks(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda p: p.name)
 def test_a_pages_code_runs_in_order(page, tmp_path, monkeypatch):
-    if page.name == "gpflow.md":
-        pytest.importorskip("gpflow")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for number, block in enumerate(blocks(page), 1):
+        if "import gpflow" in block:
+            pytest.importorskip("gpflow")
         exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
 
 

@@ -21,9 +21,11 @@ class Result:
             `"stalled"`, `"non_finite"` or `"stopped"` (by a callback).
         message: the reason for the status, and what to do about it.
         loss: the loss at the last accepted point.
-        gradient_norm: the largest absolute gradient entry there.
+        gradient_norm: the largest absolute gradient entry there, among the weights
+            that no bound holds.
         iterations: accepted steps.
-        evaluations: times that the loss and its gradient were computed.
+        evaluations: times that the loss and its gradient were computed, including
+            the eager one before a trace and those that test a minimum.
         history: lists by name. `"loss"` and named loss terms have one entry
             per iteration, and validation metrics one per epoch. Where
             `LevenbergMarquardt` draws samples, most entries are estimates.

@@ -51,7 +51,7 @@ def fit_full_batch(
     validation_batch_size: int | None = None,
     validation_freq: int | Sequence[int] = 1,
 ) -> Result:
-    """Minimise a compiled model's loss on all the data, in one compiled loop.
+    """Minimise a compiled model's loss on all the data, with no round trips to `fit`.
 
     The loss is what `model.evaluate` reports for one whole batch: compiled
     losses, their weights and regularisers, in inference mode. For a model built
@@ -60,12 +60,13 @@ def fit_full_batch(
     Args:
         model: a compiled model with the stock `train_step`.
         x: what `model.fit` takes. A dataset must be finite, and is read into
-            memory once.
+            memory once. It keeps its dtypes, and arrays of floats become `floatx`.
         y: the targets, unless `x` yields them.
         sample_weight: as for `model.fit`.
         class_weight: as for `model.fit`. It does not apply to validation.
-        optimizer: as for `minimize`. The default is the model's own if that is
-            a quasi-Newton or Rprop optimizer, and otherwise `LBFGS()`.
+        optimizer: `LevenbergMarquardt`, or any of `minimize`. The default is the
+            model's own if that is `LevenbergMarquardt` or a quasi-Newton or Rprop
+            optimizer, and otherwise `LBFGS()`.
             `model.save` holds the state of the model's own only.
         max_iterations: this call's budget. The default is 1,000, or a TFP
             solver's own.

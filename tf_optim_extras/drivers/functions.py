@@ -49,8 +49,8 @@ def minimize(
             to have further scalars recorded in the history.
         variables: a model, layer, `tf.Module` or variable, or a nest of them.
         optimizer: a quasi-Newton optimizer, a TFP solver, or any Keras
-            optimizer, which makes one update per iteration. The default is
-            `LBFGS()`.
+            optimizer, which makes one update per iteration. With `use_ema`, that
+            ends at its moving average. The default is `LBFGS()`.
         args: arguments for `loss_fn`. New arrays of the same shape and new
             floats need no new trace. If they hold per-replica values, the loss
             is the sum of `loss_fn` over the replicas.

@@ -30,8 +30,9 @@ class Covariance:
     Attributes:
         standard_errors: NumPy arrays, nested and shaped as the variables are. A
             model or layer gives a list, in the order of its trainable weights.
-        names: one for each entry of each variable. They label the rows of the next
-            four arrays.
+        names: one for each entry of each variable, from its key in a dict or else its
+            own name. A dict's come in the order of its sorted keys. They label the rows
+            of the next four arrays.
         values: the unknowns.
         matrix: their covariances.
         correlation: their correlation coefficients.

@@ -51,7 +51,9 @@ class ScheduledOptimizer(OptimizerWrapper):
             or `beta_1`. It starts, expires and is replaced with the scheduler.
         rate_multipliers: a dict or a list of pairs, from a layer, a variable or
             a regular expression on variable paths to a factor on the rate. It
-            scales the update and the weight decay. The last match wins.
+            scales the update and the weight decay. The last match wins, and an
+            entry that is left with no variable is an error. Keras variables cannot
+            be keys of a dict, so they need the list.
         name: the optimizer's name.
 
     Example:
@@ -205,10 +207,14 @@ class ScheduledOptimizer(OptimizerWrapper):
         Args:
             scheduler: as for the constructor. Its step 0 governs the next
                 update, and it starts with no cuts. `None` drops the present
-                scheduler, and the last rate that it gave stays.
+                scheduler, and the last rate that it gave stays. A plateau rule
+                without a schedule starts from that rate too.
             scheduler_period: the number of updates that it lasts, at most
                 1,000,000 for a schedule, since its rates are stored. Only a
-                schedule that never comes to rest needs one.
+                schedule that never comes to rest needs one. Those that do are
+                `OneCycleLearningRate`, Keras's `CosineDecay`, `PolynomialDecay` and
+                `PiecewiseConstantDecay`, and a `LinearWarmup` or
+                `SequentialSchedule` that ends in one of them or in a number.
             momentum: as for the constructor, which must have been given one
                 too. With `None`, the last momentum stays.
         """

@@ -196,6 +196,11 @@ class IRpropMinus(Rprop):
     A NaN gradient entry counts as 0. The method suits full or large batches:
     noise flips signs, which shrinks the steps. It is also exported as `iRPROPm`.
 
+    Step sizes are float64 for float64 variables, and otherwise float32. Only signs
+    are multiplied, so tiny gradients do not underflow. Clipping keeps signs, and so
+    changes nothing on one device. XLA compiles the update of each variable of 16,384
+    elements or more, even in a step that is not compiled.
+
     Reference: Igel and Hüsken, "Improving the Rprop learning algorithm", 2000.
 
     Args:
@@ -233,7 +238,9 @@ class IRpropPlus(Rprop):
 
     A weight whose gradient flips its sign undoes its last move if the loss has
     risen since. A NaN loss counts as infinite. `model.fit` and the full-batch
-    drivers supply the loss; in your own loop, pass it to `apply`.
+    drivers supply the loss; in your own loop, pass it to `apply`. Without one, a
+    step leaves the weights alone and raises an error. What weight decay or a
+    constraint did is not undone.
 
     Reference: Igel and Hüsken, "Improving the Rprop learning algorithm", 2000.
 

@@ -71,6 +71,9 @@ class TFPSolver:
     def register_callback(self, fn: Callback) -> Callback:
         """Have `minimize` call `fn(model, info_dict=...)` after each iteration.
 
+        That leaves the iterates as they are. It costs each iteration one evaluation,
+        and some milliseconds to see whether the loss has changed.
+
         Args:
             fn: gets the model at the accepted point, and a dict of eager tensors:
                 `"iter"` (from 1), `"loss"`, and `"grad"` (one flat vector). It may

@@ -22,8 +22,10 @@ class BFGSOptimizer(TFPSolver):
             entry), `x_tolerance` and `f_relative_tolerance`. At 1e-8 or below, the
             last two end a run only if a restart with rescaled unknowns confirms it.
             With None, a run ends at a minimum whatever the units.
-        bfgs_kwargs: TFP's keyword arguments, such as those tolerances or
-            `initial_inverse_hessian_estimate`. They override the two above.
+        bfgs_kwargs: TFP's keyword arguments, as for `LBFGSOptimizer` but without
+            `num_correction_pairs`. It also takes `scale_initial_inverse_hessian`,
+            `validate_args` and `initial_inverse_hessian_estimate`, whose rows follow
+            the order of the trainable variables, each row-major.
         trace_function: "auto" traces the run, or warns and runs eagerly if the
             loss cannot be traced. True demands a trace, and False runs eagerly.
         jit_compile: "auto" tries XLA if the budget is at least 1,000
@@ -80,8 +82,13 @@ class LBFGSOptimizer(TFPSolver):
             entry), `x_tolerance` and `f_relative_tolerance`. At 1e-8 or below, the
             last two end a run only if a restart with rescaled unknowns confirms it.
             With None, a run ends at a minimum whatever the units.
-        lbfgs_kwargs: TFP's keyword arguments, such as those tolerances or
-            `num_correction_pairs`. They override the two above.
+        lbfgs_kwargs: TFP's keyword arguments, which override the two above. They are
+            those tolerances, `f_absolute_tolerance` (0), `max_iterations`,
+            `max_line_search_iterations` (50), `num_correction_pairs` (10), and
+            `stopping_condition`. That is traced as `fn(converged, failed)`, and ends
+            the run as "stopped". `parallel_iterations` and `name` have no effect.
+            Tolerances on the position and the loss count only above rounding level,
+            and after a search that succeeded.
         trace_function: "auto" traces the run, or warns and runs eagerly if the
             loss cannot be traced. True demands a trace, and False runs eagerly.
         jit_compile: "auto" tries XLA if the budget is at least 1,000

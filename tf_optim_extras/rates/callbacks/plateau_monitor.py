@@ -17,7 +17,8 @@ class PlateauMonitor(OptimizerCallback):
     before any cut, goes into the logs as `learning_rate`.
 
     Args:
-        monitor: the metric's name in the epoch logs.
+        monitor: the metric's name in the epoch logs. One that is not there is an
+            error, except in epochs that `validation_freq` leaves out.
         verbose: 1 prints a line for each cut.
         optimizer: the `ScheduledOptimizer` to act on. By default the model's.
 

@@ -40,6 +40,8 @@ def find_learning_rate(
     The test stops when the loss diverges. It trains with a fresh copy of the
     compiled optimizer, without its schedule, and puts the weights back, so the
     model and its optimizer end exactly as they began, also after an exception.
+    The copy has the same clipping, weight decay, accumulation, loss scaling and
+    rate multipliers. An optimizer without a rate, such as `LBFGS`, is refused.
 
     The rates are a heuristic: look at the plot. The suggestion is where the
     smoothed loss has made half of its whole fall, and the bounds are where it

@@ -32,9 +32,12 @@ class CyclicalLearningRate(Cycle):
         initial_learning_rate: The rate at the start and end of each cycle.
         maximal_learning_rate: The rate at the peak, before scaling.
         step_size: Steps from a trough to a peak. It may be fractional.
-        scale_fn: Your own scale(z), in place of `mode`. It takes a float tensor
-            and works elementwise. To save it with a model, register it with
-            `keras.saving.register_keras_serializable`.
+        scale_fn: Your own scale(z), in place of `mode`. It works elementwise on a
+            float64 tensor, or a float32 one if it holds such tensors itself. To save
+            it with a model, register it with
+            `keras.saving.register_keras_serializable`. Otherwise a file needs
+            `custom_objects`, or for a lambda `safe_mode=False`. A lambda that uses a
+            global name, such as `tf`, cannot be saved.
         scale_mode: `"cycle"` for z = c, or `"iterations"` for z = t.
         name: The name scope of the ops.
         step_size_down: Steps from a peak to a trough. By default `step_size`.
