@@ -262,3 +262,27 @@ def test_no_check_of_fit_full_batch_leaves_the_bounds(given_as):
     options |= {"optimizer": model.optimizer, "max_iterations": 2}
     toe.fit_full_batch(model, X, Y, **options)
     assert (np.min(seen), np.max(seen)) == (0, 0.5)
+
+
+@pytest.mark.parametrize("driver", ["minimize", "fit_full_batch"])
+def test_a_wrapper_around_rprop_is_not_bypassed(driver):
+    layer = keras.layers.Dense(1, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((1,)), layer])
+    optimizer = toe.ScheduledOptimizer(
+        toe.IRpropMinus(step_inc=2.0, step_init=1.0),
+        toe.LinearWarmup(1.0, 2, initial_learning_rate=0.5),
+        rate_multipliers={"bias": 0.0},
+    )
+    x = np.ones((4, 1), "float32")
+    if driver == "minimize":
+        toe.minimize(
+            lambda: tf.reduce_sum((model(x) - 99) ** 2),
+            model,
+            optimizer,
+            max_iterations=3,
+        )
+    else:
+        model.compile(optimizer, "mse")
+        toe.fit_full_batch(model, x, 99 * x, max_iterations=3)
+    assert layer.kernel.numpy() == 0.5 * 1 + 0.75 * 2 + 4
+    assert layer.bias.numpy() == 0

@@ -20,6 +20,7 @@ from tf_optim_extras.problem.bounds import box_of, moved_into
 from tf_optim_extras.result import Result
 from tf_optim_extras.solver.protocol import Method, Task, Training
 from tf_optim_extras.variables import Layout, collect
+from tf_optim_extras.wrappers import chain
 
 # The iterations in an epoch.
 _EPOCH = 10
@@ -111,7 +112,7 @@ def fit_full_batch(
         optimizer is None or optimizer is model.optimizer
     ):
         own = keras_callbacks.own_optimizer(model)
-        optimizer = own if isinstance(own, Method) else optimizer
+        optimizer = own if isinstance(chain(own)[-1], Method) else optimizer
     usual = getattr(optimizer, "iterations_per_step", _EPOCH)
     every = usual if report_every is None else report_every
     checked = check_options(optimizer, max_iterations, every, verbose, target_loss)

@@ -52,7 +52,11 @@ class OptimizerWrapper(ResumableOptimizer):
 
     def __getattr__(self, name: str) -> Any:
         optimizer = vars(self).get("inner_optimizer")
-        if optimizer is None or (name.startswith("_") and name != inner.AVERAGES):
+        # With the inner optimizer's `start_run`, the drivers would bypass the wrapper.
+        hidden = name == "start_run" or (
+            name.startswith("_") and name != inner.AVERAGES
+        )
+        if optimizer is None or hidden:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         return getattr(optimizer, name)
 
