@@ -210,3 +210,38 @@ def test_too_many_are_refused_by_variable_and_row():
     assert "'w'[0] is not, first for residual 7" in result.message
     assert "101 unknowns" in result.message
     np.testing.assert_array_equal(w, 1)
+
+
+@pytest.mark.parametrize("call", [toe.minimize, toe.least_squares])
+@pytest.mark.parametrize("cut", [0, 1], ids=["many", "one"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_part_in_numpy_is_refused_beyond_the_limit(call, cut, dtype):
+    unknowns = [tf.Variable(np.ones(size, dtype), name=f"v{size}") for size in (150, 1)]
+
+    def function():
+        hidden = tf.constant(np.sum(unknowns[cut].numpy() ** 2, keepdims=True) - 9)
+        rows = tf.concat([unknowns[0] - 2, unknowns[1] - 2, hidden], 0)
+        return rows if call is toe.least_squares else tf.reduce_mean(rows**2)
+
+    with pytest.raises(ValueError, match=f"{[150, 1][cut]}'.* misses a part.* 151"):
+        call(function, unknowns, bounds=[(unknowns[0], 0.5, 1.5)])
+    np.testing.assert_array_equal(tf.concat(unknowns, 0), 1)
+
+
+@pytest.mark.filterwarnings("ignore:The loss runs eagerly")
+@pytest.mark.parametrize("rows", [3, 200])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_network_that_only_logs_through_numpy_is_not_refused(rows, seed):
+    rng, seen = np.random.default_rng(seed), []
+    x, *starts = (
+        rng.normal(size=shape).astype("float32")
+        for shape in ((rows, 4), (4, 30), (30,), (30, 1))
+    )
+    first, bias, second = weights = list(map(tf.Variable, starts))
+
+    def loss():
+        value = tf.reduce_mean((tf.nn.relu(x @ first + bias) @ second - x[:, :1]) ** 2)
+        seen.append(value.numpy())
+        return value
+
+    assert toe.minimize(loss, weights, max_iterations=2).loss < seen[0]

@@ -2,16 +2,18 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tf_optim_extras.problem.bounds import Box, clipped
-from tf_optim_extras.problem.differences import MOST_UNKNOWNS, Differences
+from tf_optim_extras.problem.differences import Differences
 from tf_optim_extras.tensors import Evaluation, nudged
 
 Evaluate = Callable[[np.ndarray], Evaluation]
+# The points at which a variable's slope must be wrong. A kink can make one look so.
+_WITNESSES = 4
 
 
 def completed(
@@ -42,8 +44,6 @@ def is_cut(
     Nothing tells of an array that has left TensorFlow, so the two kinds of gradient
     are compared, away from `start`, where zeros could hide an effect.
     """
-    if len(start) > MOST_UNKNOWNS:
-        return False
     for point in (clipped(box, nudged(start)), start):
         with contextlib.suppress(tf.errors.OpError):
             found = evaluate(np.asarray(point, np.float64))
@@ -60,3 +60,38 @@ def is_cut(
                 allowed += math.sqrt(epsilon) * (abs(found.value) + size)
                 return bool(np.any(np.abs(given - true) > allowed))
     return False
+
+
+def cut_variable(
+    evaluate: Evaluate,
+    start: tf.Tensor,
+    sizes: Sequence[int],
+    box: Box | None,
+    epsilon: float,
+) -> int | None:
+    """Return the place of a variable whose gradient misses a part of the loss, if any.
+
+    This is `is_cut` for many unknowns. It takes a short step in a random direction for
+    each variable. The loss must change by what the slopes at the step's ends allow.
+    """
+    rng, middle = np.random.default_rng(0), np.asarray(nudged(start), np.float64)
+    box, places = box and box.on_host(), np.repeat(np.arange(len(sizes)), sizes)
+
+    def near(point: np.ndarray, share: float | np.ndarray) -> np.ndarray:
+        return clipped(box, point * (1 + share * rng.uniform(-1, 1, len(point))))
+
+    def is_wrong(place: int) -> bool:
+        with contextlib.suppress(tf.errors.OpError), np.errstate(all="ignore"):
+            a = evaluate(near(middle, 0.1))
+            b = evaluate(near(a.point, epsilon ** (1 / 3) * (places == place)))
+            low, high = np.sort([at.gradient @ (b.point - a.point) for at in (a, b)])
+            rounding = (
+                10 * epsilon * (abs(a.value) + np.abs(a.gradient * a.point).sum())
+            )
+            change = b.value - a.value
+            is_off = max(low - change, change - high) > abs(change) / 10 + rounding
+            return is_off and evaluate(a.point).value == a.value  # Else it is random.
+        return False
+
+    suspects = range(len(sizes))
+    return next((i for i in suspects if all(map(is_wrong, [i] * _WITNESSES))), None)

@@ -20,6 +20,7 @@ from tf_optim_extras.problem import gradients, mistakes, programs, traces
 from tf_optim_extras.problem.activations import plain_tanh
 from tf_optim_extras.problem.arguments import Arguments
 from tf_optim_extras.problem.bounds import Box, clipped
+from tf_optim_extras.problem.differences import MOST_UNKNOWNS
 from tf_optim_extras.problem.objective import LossInfo, Objective
 from tf_optim_extras.problem.programs import Closure, Kernel, Program
 from tf_optim_extras.problem.traces import Trace
@@ -225,13 +226,27 @@ class Problem:
         return self._guarded(closure) if is_guarded else closure
 
     def _look_for_hidden_derivatives(self) -> None:
-        start = self.layout.read()
+        layout, start = self.layout, self.layout.read()
         try:
-            self.is_opaque = self._is_relayed = gradients.is_cut(
-                self._checking, start, self.box, self.epsilon
+            if layout.size <= MOST_UNKNOWNS:
+                self.is_opaque = self._is_relayed = gradients.is_cut(
+                    self._checking, start, self.box, self.epsilon
+                )
+                return
+            self.info.require_a_variable()
+            place = gradients.cut_variable(
+                self._checking, start, layout.sizes, self.box, self.epsilon
             )
         finally:
-            self.layout.write(start)
+            layout.write(start)
+        if place is not None:
+            raise ValueError(
+                f"The gradient by {_checks.describe_variable(layout.given[place])} "
+                "misses a part of the loss: NumPy, `.numpy()` and `tf.stop_gradient` "
+                f"cut it. Finite differences stand in for at most {MOST_UNKNOWNS} "
+                f"unknowns, but there are {layout.size:,}. Write the loss with "
+                "TensorFlow or Keras ops, and pass what is to be constant in `args`."
+            )
 
     def _take_up(self) -> None:
         self.info.require_a_variable()
