@@ -28,6 +28,8 @@ def overflows(values: ArrayLike, dtype: DTypeLike) -> bool:
 
 def is_out_of_range(values: np.ndarray, dtype: DTypeLike) -> bool:
     """Whether `dtype` overflows on some of the values, or makes all of them 0."""
+    if values.dtype.kind not in "iufc":
+        return False
     with np.errstate(all="ignore"):
         vanishes = bool(values.any() and not values.astype(dtype).any())
     return vanishes or overflows(values, dtype)

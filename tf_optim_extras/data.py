@@ -337,6 +337,10 @@ class Columns(dict[Hashable, np.ndarray]):
         return self[name]
 
 
+#: How the error starts when dates or durations enter TensorFlow.
+NO_UNIT = "There is no unit for an array of"
+
+
 class _Times(np.ndarray):
     """Dates or durations, which TensorFlow would read in whatever unit they have."""
 
@@ -344,7 +348,8 @@ class _Times(np.ndarray):
         self, dtype: tf.DType | None = None, name: str | None = None
     ) -> tf.Tensor:
         if self.dtype.kind in "mM":
-            raise TypeError(f"An array of {self.dtype} has no unit.")
+            # After a `TypeError`, TensorFlow's operators would try NumPy's.
+            raise RuntimeError(f"{NO_UNIT} {self.dtype}.")
         return tf.convert_to_tensor(np.asarray(self), dtype)
 
 

@@ -54,14 +54,10 @@ class TensorOps:
     )
 
 
-def _numpy_type(dtype: DType) -> type[np.generic]:
-    return dtype.type if isinstance(dtype, np.dtype) else dtype.as_numpy_dtype
-
-
 class ArrayOps(TensorOps):
     """The same in NumPy. Its scalars are NumPy's too, so that `~` negates a flag."""
 
-    scalar, count = staticmethod(np.float64), staticmethod(np.int64)  # type: ignore[assignment]
+    count = staticmethod(np.int64)  # type: ignore[assignment]
     zeros_like, ones_like = staticmethod(np.zeros_like), staticmethod(np.ones_like)
     abs, sign, sqrt = staticmethod(abs), staticmethod(np.sign), staticmethod(np.sqrt)
     log, sin = staticmethod(np.log), staticmethod(np.sin)
@@ -76,9 +72,15 @@ class ArrayOps(TensorOps):
 
     @staticmethod
     def constant(value: float, dtype: DType) -> Nest:
-        return _numpy_type(dtype)(value)
+        # In most versions of NumPy, `np.float64(value)` makes a scalar of one entry.
+        kind = dtype if isinstance(dtype, np.dtype) else dtype.as_numpy_dtype
+        return np.asarray(value, kind)[()]
 
     cast = constant
+
+    @staticmethod
+    def scalar(value: Nest) -> Nest:
+        return np.asarray(value, np.float64)[()]
 
     @staticmethod
     def where(condition: Nest, if_true: Nest, if_false: Nest) -> Nest:

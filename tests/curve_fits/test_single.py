@@ -36,8 +36,9 @@ MATRIX = np.outer(SIGMA, SIGMA) * 0.6 ** abs(
 @pytest.mark.parametrize("absolute", [False, True])
 @pytest.mark.parametrize("sigma", [None, 0.5, SIGMA, MATRIX], ids=np.ndim)
 def test_scipys_numbers(sigma, absolute):
-    args = decay, T, Y, START, sigma, absolute
-    assert_same(toe.curve_fit(*args), scipys(*args))
+    args = decay, T, Y, START
+    theirs = np.full(len(T), sigma) if np.isscalar(sigma) else sigma  # For old SciPy.
+    assert_same(toe.curve_fit(*args, sigma, absolute), scipys(*args, theirs, absolute))
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,8 @@ def blocks_of_unequal_size_and_noise(rng):
 
 def outliers(rng):
     y = X @ TRUTH + 0.1 * rng.standard_t(1.5, len(X))
-    options = {"jac": lambda _: X, "loss": "soft_l1", "f_scale": 0.1}
+    # Older versions of SciPy scale the Jacobian in place.
+    options = {"jac": lambda _: X.copy(), "loss": "soft_l1", "f_scale": 0.1}
     best = scipy.optimize.least_squares(lambda w: X @ w - y, TRUTH, **options).x
     return at(best, linear, X, y, robust="soft_l1", robust_scale=0.1)
 

@@ -113,6 +113,10 @@ def test_muons_momentum_is_cycled_and_logged_without_a_warning():
     x = np.random.default_rng(0).normal(size=(16, 3))
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
     model.compile(keras.optimizers.Muon(), "mse", jit_compile=False)
+    try:
+        model.train_on_batch(x, x[:, :2])
+    except AttributeError:
+        pytest.skip("This Keras's Muon fails on TensorFlow by itself.")
     callbacks = [toe.OneCycleScheduler(1e-2)]
     logs = model.fit(x, x[:, :2], 4, 3, callbacks=callbacks, verbose=0).history
     assert len(set(logs["momentum"])) == 3

@@ -201,15 +201,14 @@ def test_plot_marks_the_suggestion_and_bounds():
     found = toe.find_learning_rate(one_weight(SGD()), ONES, ONES, **SWEEP)
     ax = found.plot()
     span = ax.patches[0]
+    corners = span.get_patch_transform().transform(span.get_path().vertices)[:, 0]
     assert ax.get_xscale() == "log"
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), found.losses)
     assert [line.get_xdata()[0] for line in ax.lines[-2:]] == [
         found.peak,
         found.suggestion,
     ]
-    assert (span.get_x(), span.get_x() + span.get_width()) == pytest.approx(
-        found.bounds
-    )
+    assert (corners.min(), corners.max()) == pytest.approx(found.bounds)
     plt.close(ax.figure)
 
 

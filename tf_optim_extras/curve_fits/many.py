@@ -232,6 +232,9 @@ class ManyFits:
         typical, fits = np.median(best.values[fits], 0), fits[self._is_ours[fits]]
         if self._is_open and len(self._pool):  # A search has chosen the plainest signs.
             typical = np.copysign(typical, np.median(self._pool, 0))
+        elif not self._is_open:  # The user has chosen them.
+            starts = np.median(self._starts[fits], 0)
+            typical = np.copysign(typical, np.where(starts == 0, typical, starts))
         ratios = best.values[fits] / typical
         is_odd = (ratios < 0.5) | (ratios > 2)
         is_odd[:, self._affine] = ratios[:, self._affine] < 0

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tf_optim_extras._types import Args, Concrete, Nest
 from tf_optim_extras.casts import LossyCastError
+from tf_optim_extras.data import NO_UNIT
 from tf_optim_extras.operations import scalar
 from tf_optim_extras.problem import (
     fingerprints,
@@ -248,6 +249,8 @@ def _new_trace(
             return outcome, spent
         untraceable.append((arguments, outcome))
     arguments, reason = untraceable[0]
+    if NO_UNIT in reason:  # Older versions of TensorFlow let dates pass eagerly.
+        raise _most_telling([TypeError(reason)], given.in_form(Form(frames=True)))
     _refuse_squares(objective, arguments, None)
     seen = _untraced(objective, arguments)
     return replace(seen, why_not_graph=reason, may_be_cut=True), spent + 1

@@ -116,6 +116,11 @@ class Rprop(ResumableOptimizer):
             self._look_at_batches()
         return arguments.gradients(list(grads), variables), variables
 
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        """End a run. A `fit` that has reused a traced step shows its data only here."""
+        self._look_at_batches()
+        super().finalize_variable_values(var_list)
+
     def _look_at_batches(self, _: tf.distribute.Strategy | None = None) -> None:
         fit = None if self._has_warned else _internals.data_of_fit()
         if fit is None or (self._seen_data and self._seen_data() is fit[0]):

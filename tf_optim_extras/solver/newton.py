@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tf_optim_extras.operations import ArrayOps
 from tf_optim_extras.problem.bounds import Box, free_gradient, is_held
 from tf_optim_extras.solver import rescaling
 from tf_optim_extras.tensors import Evaluation, rounding_error
@@ -151,7 +152,7 @@ class _Newton:
 
     def _measure(self, at: Evaluation) -> tuple[np.ndarray, float]:
         """Return S, and the most that a single unknown promises."""
-        center = found = Evaluation(*map(np.float64, at))
+        center = found = Evaluation(*map(ArrayOps.scalar, at))
         scaling, precision = rescaling.unscaled(center.point), np.float64(self._epsilon)
         while True:
             scaling, offset, done = rescaling.advance(
@@ -159,7 +160,7 @@ class _Newton:
             )
             if done:
                 return scaling.scale, float(scaling.predicted)
-            found = Evaluation(*map(np.float64, self._at(at.point + offset)))
+            found = Evaluation(*map(ArrayOps.scalar, self._at(at.point + offset)))
 
     def _hessian(self, at: Evaluation, scale: np.ndarray) -> ScaledHessian:
         scale = np.where(is_held(self._box, at), 0.0, scale)
