@@ -1,6 +1,6 @@
 """Uses of TensorFlow and Keras by drivers and callbacks that no public API covers.
 
-`tests/test_internals.py` pins the behaviour of each.
+`tests/test_internals.py` pins some, and the tests of their callers the others.
 """
 
 import contextlib

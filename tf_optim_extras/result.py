@@ -18,12 +18,12 @@ class Result:
     Attributes:
         method: the optimizer's class name.
         status: `"converged"`, `"max_iterations"` (no other end yet),
-            `"stalled"`, `"non_finite"` or `"stopped"` (by a callback).
+            `"stalled"`, `"non_finite"` or `"stopped"` (as by a callback).
         message: the reason for the status, and what to do about it.
         loss: the loss at the last accepted point.
         gradient_norm: the largest absolute gradient entry there, among the weights
             that no bound holds.
-        iterations: accepted steps.
+        iterations: accepted steps, and on samples the refused ones too.
         evaluations: times that the loss and its gradient were computed, including
             the eager one before a trace and those that test a minimum.
         history: lists by name. `"loss"` and named loss terms have one entry

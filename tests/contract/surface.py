@@ -1,7 +1,8 @@
 """The public names and their arguments, one line each.
 
 `python -m tests.contract.surface` prints them. At a release, add the new lines that
-the manual shows to released.txt. Never take a line out.
+the manual shows to released.txt. A line goes or changes only with an upgrade step in
+the changelog.
 """
 
 import inspect

@@ -42,6 +42,7 @@ def curve_fit(
     Args:
         f: gives the curve, real or complex. It may use NumPy, SciPy, TensorFlow or
             `keras.ops`. Where it raises or gives NaN, a point is outside its domain.
+            Only an error at a complete `p0` is raised.
         xdata: what `f` gets first: an array, several as rows or in a tuple, or a
             frame, which arrives as a dict of its columns.
         ydata: the data, in the shape of the curve. Each entry along any further
@@ -55,14 +56,15 @@ def curve_fit(
         bounds: `(lows, highs)`, or a dict of `(low, high)` by name, with None for no
             limit. `f` is never called outside them.
         fixed: a dict of values to hold, or the names to hold at their `p0`.
-        robust: as for `least_squares`.
+        robust: as for `least_squares`. It does not go with `absolute_sigma`.
         robust_scale: likewise, in units of `sigma`.
         nan_policy: "raise", or "omit" to leave out the points with a NaN.
         maxfev: about the most calls of `f` from one start. A search takes more.
         dtype: that of the arguments of `f`, "float64" or "float32".
         seed: that of the search.
         jit_compile: for many fits. "auto" uses XLA where that repays its seconds of
-            compiling and TensorFlow can trace `f`. True demands it, and False skips it.
+            compiling and TensorFlow can trace `f`. True raises if XLA cannot compile
+            `f`, and False skips it.
         verbose: show a progress bar for many fits. "auto" shows it in a terminal or
             notebook.
 

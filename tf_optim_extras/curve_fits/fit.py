@@ -104,7 +104,7 @@ class Fit:
 
     @property
     def degrees_of_freedom(self) -> ByFit:
-        """The points, less the unknowns that they have fixed."""
+        """The points, less the unknowns that they determine."""
         return self._by_fit(self._found.degrees_of_freedom)
 
     @property
@@ -219,7 +219,8 @@ class Fit:
         """Return the range of an unknown that the data allow, from the profile of χ².
 
         Unlike a standard error, it does not assume that the curve is linear in the
-        unknowns. An end that the data leave open is the bound, or infinite.
+        unknowns. An end that the data leave open is the bound, or infinite. A robust
+        fit has no such profile.
         """
         unknowns.by_name({name: None}, self.names, "name")
         if self._is_robust:

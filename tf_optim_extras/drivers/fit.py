@@ -52,7 +52,7 @@ def fit_full_batch(
     validation_batch_size: int | None = None,
     validation_freq: int | Sequence[int] = 1,
 ) -> Result:
-    """Minimise a compiled model's loss on all the data, with no round trips to `fit`.
+    """Minimise a compiled model's loss on all the data, without `fit`'s overhead.
 
     The loss is what `model.evaluate` reports for one whole batch: compiled
     losses, their weights and regularisers, in inference mode. For a model built
@@ -69,8 +69,8 @@ def fit_full_batch(
             model's own if that is `LevenbergMarquardt` or a quasi-Newton or Rprop
             optimizer, and otherwise `LBFGS()`.
             `model.save` holds the state of the model's own only.
-        max_iterations: this call's budget. The default is 1,000, or a TFP
-            solver's own.
+        max_iterations: this call's budget. The default is what `epochs` makes, or
+            else 1,000, or a TFP solver's own.
         batch_size: how many rows to evaluate at a time. It only bounds memory:
             the gradient is that of all rows. A loss that couples rows is refused,
             at the latest when the run ends, and the weights are then put back.

@@ -48,8 +48,8 @@ def minimize(
         loss_fn: `loss_fn(*args)` gives the scalar loss, or `(loss, {name: term})`
             to have further scalars recorded in the history.
         variables: a model, layer, `tf.Module` or variable, or a nest of them.
-        optimizer: a quasi-Newton optimizer, a TFP solver, or any Keras
-            optimizer, which makes one update per iteration. With `use_ema`, that
+        optimizer: a quasi-Newton optimizer or a TFP solver. Or Rprop or one of Keras's
+            optimizers, which makes one update per iteration. With `use_ema`, that
             ends at its moving average. The default is `LBFGS()`.
         args: arguments for `loss_fn`. New arrays of the same shape and new
             floats need no new trace. If they hold per-replica values, the loss
@@ -114,7 +114,8 @@ def least_squares(
     """Minimise the mean square of residuals, over any variables.
 
     For a network, pass the data in `args`. Where row i of the residuals depends only
-    on row i of the data, the whole Jacobian then takes one pass.
+    on row i of the data, the whole Jacobian then takes one pass for each residual
+    in a row.
 
     Args:
         residual_fn: `residual_fn(*args)` gives a tensor of any shape, or a dict of
@@ -126,10 +127,10 @@ def least_squares(
             or save a run. Any optimizer of `minimize` works too, on the same loss.
         args: arguments for `residual_fn`, as for `minimize`. A pandas series arrives
             as a vector, and a frame as a dict of its columns.
-        resample: `resample(iteration)` gives new `args` before each iteration, such as
+        resample: `resample(iteration)` replaces `args` before each iteration, as with
             fresh collocation points. Iterations are numbered as in
-            `optimizer.iterations`. Arrays of the same shapes need no new trace. Only
-            points that no step has been fitted to can end such a run early.
+            `optimizer.iterations`. Arrays of the same shapes need no new trace. New
+            points are tested for `target_loss` before their step.
         robust: "huber", "soft_l1" or "cauchy", to count large residuals for less.
             Each r² becomes C²ρ(r²/C²), with the ρ of SciPy's `least_squares`.
         robust_scale: C, the size from which a residual counts as large. By default

@@ -66,7 +66,8 @@ def covariance(
             do not count. For a list or a dict it allows for each tensor's weight in
             the loss, and for noise that differs between them.
             "likelihood" if `fn` gives the sum of the negative log-likelihoods. The
-            covariance is then its inverse Hessian. A mean is refused.
+            covariance is then its inverse Hessian. A mean would give errors that
+            are too large, and is refused where it shows.
         args: arguments for `fn`, as for `minimize`.
         of: the part of `variables` to report. The rest is marginalised: its
             uncertainty counts in the errors.

@@ -55,7 +55,8 @@ class LevenbergMarquardt(SolverOptimizer):
     It uses all the data where that is quick. By default such a run ends when the
     predicted decrease is within rounding, which does not depend on the problem's
     units. A large network gets a fresh sample of the rows in each iteration. Such a
-    run ends at `max_iterations`, or when all rows meet `target_loss` or `tolerance`.
+    run, like any network's with `resample`, ends at `max_iterations`, or when all rows
+    are found to meet `target_loss` or `tolerance`.
 
     Args:
         tolerance: also end when no gradient entry exceeds this.
@@ -63,8 +64,8 @@ class LevenbergMarquardt(SolverOptimizer):
             are at most this share of the loss. It does not apply to samples.
         max_matrix_bytes: refuse a problem that needs a larger matrix. A few
             matrices of that size exist at a time.
-        rows: the residuals in a sample. With at least as many as there are, all
-            are used. The default chooses, and gives most samples 2,000.
+        rows: the residuals in a sample. A number as large as the data forces all
+            rows. The default chooses, and gives most samples 2,000.
         seed: decides which rows are drawn.
         name: the optimizer's name.
 

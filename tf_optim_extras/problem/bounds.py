@@ -70,7 +70,8 @@ class Bounds(keras.constraints.Constraint):
     """A Keras constraint that keeps each weight between two limits.
 
     The quasi-Newton optimizers and `LevenbergMarquardt` minimise within them, and
-    never evaluate the loss outside. With any other optimizer it clips each update.
+    never evaluate the loss outside. Rprop and Keras's optimizers clip each
+    update to them, and the TFP solvers refuse them.
 
     Args:
         low: the lowest value: a number, an array that broadcasts to the

@@ -276,7 +276,7 @@ class ScheduledOptimizer(OptimizerWrapper):
     def update(
         self, val_loss: tf.Tensor | float | None = None, *, auto_mode: str = "min"
     ) -> None:
-        """Give a metric to the plateau rule. Without either, nothing happens.
+        """Give a metric to the plateau rule. Without one, or a rule, nothing happens.
 
         Args:
             val_loss: the metric, as a number or a scalar tensor. NaN counts as
@@ -324,7 +324,8 @@ class ScheduledOptimizer(OptimizerWrapper):
         """Set the rate: for one update while a schedule runs, otherwise for good.
 
         Args:
-            lr: the new rate, at least 0. Later plateau cuts start from it.
+            lr: the new rate, at least 0. Where the rate is constant, later
+                plateau cuts start from it.
         """
         _checks.eager("`set_lr`")
         self._control().set_rate(_checks.real("lr", lr, at_least=0))

@@ -45,7 +45,8 @@ def find_learning_rate(
 
     The rates are a heuristic: look at the plot. The suggestion is where the
     smoothed loss has made half of its whole fall, and the bounds are where it
-    has made 10% and 85%. Adding a constant to the loss changes none of them.
+    has made 10% and 85%, and at least a factor of 3 apart. Adding a constant to
+    the loss changes none of them.
 
     Args:
         model: A built and compiled Keras model.
