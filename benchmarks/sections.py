@@ -166,11 +166,16 @@ def starts(arena: Arena, report: Report) -> None:
 
 
 def memory(arena: Arena, report: Report) -> None:
-    """Peak resident memory on a million parameters."""
+    """Peak resident memory on a million parameters, and on a million rows."""
     options = {"workload": "big"}
     entries = {
         "one evaluation": Entry("ours.Evaluations", 1, options),
         "LBFGS": Entry("ours.Minimize", 25, options | {"jit_compile": True}),
+    } | {
+        f"a million rows of fit, batch_size={size}": Entry(
+            "ours.FitFullBatch", 1, {"size": 10**6, "batch_size": size}
+        )
+        for size in (None, 2000)
     }
     peaks = {}
     with arena.workers(entries) as workers:
@@ -182,7 +187,7 @@ def memory(arena: Arena, report: Report) -> None:
     rows = [
         [name, round(n / 1e6)] for name, n in (peaks | {"history": history}).items()
     ]
-    report.table("Peak memory of the process on big", ["what", "MB"], rows)
+    report.table("Peak memory of the process", ["what", "MB"], rows)
     ratio = (peaks["LBFGS"] - peaks["one evaluation"]) / history
     measure = "`LBFGS` on big, peak memory above one evaluation's, over the history"
     report.figure(measure, ratio)
