@@ -20,7 +20,7 @@ def overflows(values: ArrayLike, dtype: DTypeLike) -> bool:
     if values.dtype.kind not in "iuf" or np.can_cast(values.dtype, dtype):
         return False
     with np.errstate(all="ignore"):
-        cast = values.astype(dtype)
+        cast: np.ndarray = values.astype(dtype)
     if dtype.kind in "iu":
         return not np.array_equal(cast, values)
     return bool(np.any(np.isfinite(values) & ~np.isfinite(cast)))

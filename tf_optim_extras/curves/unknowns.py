@@ -131,7 +131,7 @@ def require_inside(
     """Raise unless each start is finite and within its bounds, or open."""
     start, low, high = np.broadcast_arrays(start, low, high)
     for place in np.argwhere((start < low) | (start > high) | np.isinf(start))[:1]:
-        at = tuple(place)
+        at = tuple(map(int, place))
         raise ValueError(
             f"`p0` starts {names[at[1]]!r} at {start[at]:g}, but it must be finite and "
             f"within its `bounds`, which are {low[at]:g} and {high[at]:g}."

@@ -198,7 +198,7 @@ class _Newton:
         if not is_whole:
             signs = random.choice([-1.0, 1.0], (_PROBES, len(free))) * free
             images = np.array(list(map(times, signs))) / math.sqrt(_PROBES)
-        norms = np.hypot.reduce(np.nan_to_num(images), 0, initial=0.0)
+        norms = np.asarray(np.hypot.reduce(np.nan_to_num(images), 0, initial=0.0))
         errors = length**2, np.abs(projected - projected.T).max(initial=0), max(jitters)
         return ScaledHessian(scale, values, vectors.T @ basis, norms, *errors)
 
