@@ -23,8 +23,6 @@ PACES = {
     ("new", "length"): 12,
     ("ours", False): 2,
     ("who", "scipy"): 4,
-    "levenberg_marquardt.SciPy": 1.5,
-    "levenberg_marquardt.TfLevenbergMarquardt": 3,
 }
 
 
@@ -56,7 +54,7 @@ class KnownWorker:
             counts = {"iterations": count, "evaluations": count}
             seconds = count * self.pace + self.call_cost
             seconds *= 1.5 if arguments[1:] else 1  # Watched.
-            loss = 0.0 if {"target", "target_loss"} & self.entry.options.keys() else 1.0
+            loss = 0.0 if "target_loss" in self.entry.options else 1.0
             return {"seconds": seconds, "loss": loss, **counts}
         if request == "curve":
             return [(1.0, 1.0 if self.entry.path.startswith("with_") else 0.0)]
@@ -78,7 +76,6 @@ def _known_workers(monkeypatch):
         ("dense", [2] * 6),
         ("accuracy", [20]),
         ("starts", [2] * 3),
-        ("lm-fit", [1.5] * 3),
         ("one-curve", [4] * 4),
         ("calls", [1000 * 2 / 500, 1.5] * 2),
         ("model-fit", [5, 3]),

@@ -14,6 +14,8 @@ class KnownSolver(KnownWorker):
         name = options.get("method") or self.entry.path.rpartition(".")[2]
         arrives = "method" in options or name == "SciPy"
         seconds = {"LevenbergMarquardt": 1, "SSBroyden": 3, "SciPy": 30}.get(name, 5)
+        if "optimistix" in self.entry.path:
+            seconds = 7
         if name in ("Burgers", "Flow"):
             seconds = 2 if "jax" in self.entry.path else 1
         if request == "train":
@@ -31,7 +33,7 @@ class KnownSolver(KnownWorker):
 @pytest.mark.parametrize(
     ("section", "figures"),
     [
-        ("lm-fit", [30, 30, 3]),
+        ("lm-fit", [5] * 3),  # A peer that gives up counts as arriving then.
         ("lm-burgers", [3]),
         ("lm-flow", [1, 10, 1e-9, 20, 1e-9]),
         ("lm-wide", [5, 5]),
