@@ -53,8 +53,9 @@ class Report:
 
         A peer that gives up counts as arriving then, which can only flatter it.
         """
-        if any(run["loss"] > target for run in times[ours].runs):
-            raise BenchmarkError(f"{ours} did not reach {target:g}: {times[ours].runs}")
+        for name in times.keys() - set(peers):
+            if any(run["loss"] > target for run in times[name].runs):
+                raise BenchmarkError(f"{name} did not reach {target:g}: {times[name]}")
         title = f"To a loss of {target:g} on {workload}, warm"
         self.raw[title] = {name: dataclasses.asdict(t) for name, t in times.items()}
         header = ["contestant", "seconds", "iterations", "arrived", "short first call"]

@@ -141,8 +141,10 @@ def test_each_start_is_compared_with_its_own_best_peer():
     found = report.Report("")
     found.arrivals("fit", times, 0.5, "ours", ["a", "b"])
     assert [row["value"] for row in found.figures] == [3, 0.5, 5]
-    with pytest.raises(race.BenchmarkError, match="did not reach"):
-        found.arrivals("fit", times | {"ours": timing(1, loss=1.0)}, 0.5, "ours", ["a"])
+    for name in ("ours", "also ours"):
+        short = times | {name: timing(1, loss=1.0)}
+        with pytest.raises(race.BenchmarkError, match=f"^{name} did not reach"):
+            found.arrivals("fit", short, 0.5, "ours", ["a", "b"])
 
 
 def test_different_starts_are_refused(monkeypatch):
