@@ -3,6 +3,7 @@ import importlib
 import os
 import pathlib
 import random
+import signal
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -21,6 +22,9 @@ tf.config.set_logical_device_configuration(
 )
 tf.config.experimental.enable_tensor_float_32_execution(False)
 tf.random.set_seed(0)
+
+# Tests press Ctrl-C, which a shell's background job ignores by default.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40

@@ -29,13 +29,10 @@ def ctrl_c():
                 _thread.interrupt_main()
                 return
 
-    # A shell's background job starts with SIGINT ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     thread = threading.Thread(target=press)
     yield thread.start
     finished.set()
     thread.join()
-    signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.slow
@@ -121,7 +118,6 @@ def interrupted(run, hook, counts, moment):
             signal.raise_signal(signal.SIGINT)
         return notice
 
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     tracer = sys.gettrace()
     try:
         hook(notice)
@@ -131,7 +127,6 @@ def interrupted(run, hook, counts, moment):
     finally:
         hook(None)
         sys.settrace(tracer)
-        signal.signal(signal.SIGINT, handler)
     return seen
 
 

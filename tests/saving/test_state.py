@@ -228,12 +228,8 @@ def test_ctrl_c_while_loading_waits_until_all_has_arrived(path, monkeypatch):
         os.kill(os.getpid(), signal.SIGINT)
 
     monkeypatch.setattr(first, "assign", assign_and_press)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            load_state(path, [first, second])
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        load_state(path, [first, second])
     assert (float(first), float(second)) == (1, 2)
 
 
