@@ -26,6 +26,8 @@ from tests.curve_fits.aids import (
     scipys,
 )
 from tests.gauss_newton.curve_fits import FITS, digits
+from tf_optim_extras.curves import inputs
+from tf_optim_extras.curves.symmetries import unaliased
 
 Y, SIGMA = noisy(), np.linspace(0.3, 0.9, len(T))
 MATRIX = np.outer(SIGMA, SIGMA) * 0.6 ** abs(
@@ -323,3 +325,25 @@ def test_no_success_is_false_in_any_units(whole):
             successes += 1
             assert problem.polished(fit[0]) > problem.loss(fit[0]) * (1 - 1e-6), seed
     assert successes >= 0.97 * count
+
+
+def test_a_leap_from_the_start_does_not_end_at_an_alias():
+    problem = curves.draw(252)  # A damped wave, from zeros.
+    data = lambda x, *p: problem.curve.function(np, x, *p), problem.x, problem.y
+    wanted = scipy.optimize.curve_fit(*data, problem.truth, method="trf", x_scale="jac")
+    np.testing.assert_allclose(toe.curve_fit(*data, problem.start)[0], wanted[0], 1e-4)
+
+
+@pytest.mark.parametrize("turns", [1, 3, 10**6])
+def test_an_alias_stays_only_if_the_start_is_near_it(turns):
+    def wave(t, height, hertz, phase):
+        return height * np.sin(2 * np.pi * hertz * t + phase)
+
+    t, truth = np.arange(50) / 50, np.array([2, 3, 1.0])
+    y = np.random.default_rng(0).normal(wave(t, *truth), 0.01)
+    alias = truth + np.array([0, 50 * turns, 0])
+    np.testing.assert_allclose(toe.curve_fit(wave, t, y, alias)[0], alias, atol=0.02)
+    read = inputs.read(
+        wave, t, y, None, None, bounds=None, fixed=None, omits=False, dtype=y.dtype
+    )
+    np.testing.assert_allclose(unaliased(read.curves, alias, truth), truth, atol=0.02)

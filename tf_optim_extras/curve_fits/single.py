@@ -8,6 +8,7 @@ from tf_optim_extras.curve_fits.solutions import Attempt, FitOptions, Solutions
 from tf_optim_extras.curves.draws import variables_of
 from tf_optim_extras.curves.model import Curves
 from tf_optim_extras.curves.search import UNLIKE_NOISE, pattern, search
+from tf_optim_extras.curves.symmetries import unaliased
 from tf_optim_extras.solver.statuses import Status
 
 
@@ -17,7 +18,7 @@ def fit(curves: Curves, start: np.ndarray, options: FitOptions) -> Attempt:
     if is_open.any():
         first = searched(curves, start, start * np.nan, options)
     else:
-        first = finished(curves, start, options)
+        first = _from_whole_start(curves, start, options)
     status = first.solution.status[0]
     is_spent = status == Status.RUNNING and options.maxfev is not None
     if is_spent or (is_open | is_fixed).all():
@@ -53,6 +54,20 @@ def searched(
     if not len(findings.points):
         return Attempt(Solutions.failed(1, len(start)), NO_START.message, [], findings)
     return finished(curves, findings.points[0], options)._replace(findings=findings)
+
+
+def _from_whole_start(
+    curves: Curves, start: np.ndarray, options: FitOptions
+) -> Attempt:
+    """Finish `start`, and undo any leap to an alias on the way."""
+    first = finished(curves, start, options)
+    if first.solution.status[0] != Status.MINIMUM:
+        return first
+    end = first.solution.values[0]
+    if np.array_equal(plain := unaliased(curves, end, start), end):
+        return first
+    second = finished(curves, plain, options)
+    return second if second.solution.status[0] == Status.MINIMUM else first
 
 
 def _without_spikes(curves: Curves) -> Curves:

@@ -8,6 +8,10 @@ from tf_optim_extras.curves import affine
 from tf_optim_extras.curves.descent import descend
 from tf_optim_extras.curves.draws import variables_of
 from tf_optim_extras.curves.model import Curves, squares
+from tf_optim_extras.gauss_newton.lockstep import Ends
+
+# An alias has `_fineness` that is higher than the true frequency's by this much.
+_ALIAS = 1.5
 
 
 def plainest(
@@ -24,15 +28,29 @@ def plainest(
         trials = np.unique(np.r_[best, *_equivalents(curves, point, varies)], axis=0)
         points = np.r_[point, affine.solved(curves, trials, linear)[0]]
         ends = descend(curves, points, steps)
-        costs = np.log1p(abs(ends.norms * ends.point) / np.sqrt(100 * spread)).sum(0)
+        costs = _fineness(ends, spread).sum(0)
         # An alias may fit the noise a little better than the true frequency.
-        slack = np.where(costs < costs[0] - 1.5, 10 / curves.rows, 1e-4)
+        slack = np.where(costs < costs[0] - _ALIAS, 10 / curves.rows, 1e-4)
         costs += np.where(varies, 0.7, 0.6) @ (ends.point < 0)
         costs[~(ends.value <= least * (1 + slack)) | np.isnan(costs)] = np.inf
         if not costs.min() < costs[0] - 0.05:
             break
         point = ends.point.T[[costs.argmin()]]
     return point[0]
+
+
+def unaliased(curves: Curves, point: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Return `point`, or its plainest form if it may have leapt to an alias.
+
+    An unknown that is still near its start keeps the value that the user has chosen.
+    """
+    has_strayed = abs(point - start) > abs(start)
+    if not has_strayed.any():
+        return point
+    fineness = _fineness(descend(curves, point[None], 0), squares(curves.centred()))
+    if not (fineness[has_strayed] > _ALIAS).any():
+        return point
+    return plainest(curves, point[None], [], has_strayed, steps=0)
 
 
 def nearest(
@@ -64,6 +82,11 @@ def nearest(
                     is_same &= distance(solved) < distance(points[rows])
                     points[rows[is_same]] = solved[is_same]
     return points
+
+
+def _fineness(ends: Ends, spread: np.ndarray) -> np.ndarray:
+    """Return how much the last digits of each unknown matter, as a logarithm."""
+    return np.log1p(abs(ends.norms * ends.point) / np.sqrt(100 * spread))
 
 
 def _equivalents(
