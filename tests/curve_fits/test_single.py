@@ -327,11 +327,15 @@ def test_no_success_is_false_in_any_units(whole):
     assert successes >= 0.97 * count
 
 
-def test_a_leap_from_the_start_does_not_end_at_an_alias():
-    problem = curves.draw(252)  # A damped wave, from zeros.
-    data = lambda x, *p: problem.curve.function(np, x, *p), problem.x, problem.y
-    wanted = scipy.optimize.curve_fit(*data, problem.truth, method="trf", x_scale="jac")
-    np.testing.assert_allclose(toe.curve_fit(*data, problem.start)[0], wanted[0], 1e-4)
+@pytest.mark.parametrize("seed", [252, 828, 1020, 1132, 1596, 2476])
+def test_a_leap_from_the_start_does_not_end_at_an_alias(seed):
+    problem = curves.draw(seed)  # A damped wave, from zeros or in the wrong units.
+    wave, truth, y = problem.curve.function, problem.truth, problem.y
+    scaled = scipy.optimize.least_squares(
+        lambda q: problem.residuals(q * truth) / np.ptp(y), np.ones(4), gtol=1e-14
+    )
+    fit = toe.curve_fit(lambda x, *p: wave(np, x, *p), problem.x, y, problem.start)
+    np.testing.assert_allclose(fit[0], scaled.x * truth, 1e-4)
 
 
 @pytest.mark.parametrize("turns", [1, 3, 10**6])

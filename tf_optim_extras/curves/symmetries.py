@@ -40,17 +40,27 @@ def plainest(
 
 
 def unaliased(curves: Curves, point: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """Return `point`, or its plainest form if it may have leapt to an alias.
+    """Return `point`, or its plainest form if it has leapt to an alias.
 
     An unknown that is still near its start keeps the value that the user has chosen.
     """
-    has_strayed = abs(point - start) > abs(start)
+    has_strayed = abs(point - start) > np.minimum(abs(start), abs(point))
     if not has_strayed.any():
         return point
-    fineness = _fineness(descend(curves, point[None], 0), squares(curves.centred()))
-    if not (fineness[has_strayed] > _ALIAS).any():
+
+    def fineness(point: np.ndarray) -> np.ndarray:
+        ends = descend(curves, point[None], 0)
+        return _fineness(ends, squares(curves.centred()))[:, 0]
+
+    before = fineness(point)
+    is_fine = before > _ALIAS
+    if not (is_fine & has_strayed).any():
         return point
-    return plainest(curves, point[None], [], has_strayed, steps=0)
+    probes = np.clip([point, point / 2], curves.low, curves.high)
+    linear = affine.find(curves, probes, np.arange(len(point)))
+    varies = (has_strayed | ~is_fine) & ~np.isin(np.arange(len(point)), linear)
+    plain = plainest(curves, point[None], linear, varies, steps=0)
+    return plain if np.sum(before - fineness(plain)) > _ALIAS else point
 
 
 def nearest(
