@@ -1,6 +1,7 @@
 """Leading axes of `ydata`."""
 
 import _thread
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import scipy.special
 import tensorflow as tf
 
 import tf_optim_extras as toe
+from tests import curves
 from tests.curve_fits.aids import (
     START,
     Counted,
@@ -252,3 +254,26 @@ def test_a_start_that_ends_at_once_changes_no_step_of_another():
         alone = descent.descend(curves, starts, 10)
         beside = descent.descend(curves, np.r_[starts, [[np.nan] * 3]], 10)
     np.testing.assert_allclose(beside.point[:, :-1], alone.point, 1e-6)
+
+
+@BOTH
+def test_no_leap_from_a_given_start_ends_at_an_alias(jit):
+    problem = curves.draw(2220)  # A damped wave, from 22 times its frequency.
+    wave, x, truth = problem.curve.function, problem.x, problem.truth
+    y = np.random.default_rng(0).normal(
+        problem.y, 1e-6 * np.ptp(problem.y), (8, len(x))
+    )
+    starts = np.where(np.arange(8)[:, None] < 3, truth, problem.start)
+    fit = toe.curve_fit(lambda x, *p: wave(tf, x, *p), x, y, starts, jit_compile=jit)
+    wanted, _ = scipys(lambda x, *p: wave(np, x, *p), x, problem.y, truth)
+    np.testing.assert_allclose(fit[0], np.tile(wanted, (8, 1)), 1e-3)
+
+
+def test_a_high_floor_far_from_its_start_costs_few_checks_for_aliases(monkeypatch):
+    counted = mock.Mock(wraps=single.without_leap)
+    monkeypatch.setattr(single, "without_leap", counted)
+    fit = toe.curve_fit(decay, T, Y + 1e4, START)
+    np.testing.assert_allclose(
+        fit[0] - [0, 0, 1e4], toe.curve_fit(decay, T, Y, START)[0], atol=1e-2
+    )
+    assert 0 < counted.call_count <= 3

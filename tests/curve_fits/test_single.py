@@ -338,14 +338,14 @@ def test_a_leap_from_the_start_does_not_end_at_an_alias(seed):
     np.testing.assert_allclose(fit[0], scaled.x * truth, 1e-4)
 
 
-@pytest.mark.parametrize("turns", [1, 3, 10**6])
-def test_an_alias_stays_only_if_the_start_is_near_it(turns):
+@pytest.mark.parametrize(("turns", "delay"), [(1, 0), (3, 0.1), (10**6, 0)])
+def test_an_alias_stays_only_if_the_start_is_near_it(turns, delay):
     def wave(t, height, hertz, phase):
         return height * np.sin(2 * np.pi * hertz * t + phase)
 
-    t, truth = np.arange(50) / 50, np.array([2, 3, 1.0])
+    t, truth = (np.arange(50) + delay) / 50, np.array([2, 3, 1.0])
     y = np.random.default_rng(0).normal(wave(t, *truth), 0.01)
-    alias = truth + np.array([0, 50 * turns, 0])
+    alias = truth + np.array([0, 50 * turns, -2 * np.pi * delay * turns])
     np.testing.assert_allclose(toe.curve_fit(wave, t, y, alias)[0], alias, atol=0.02)
     read = inputs.read(
         wave, t, y, None, None, bounds=None, fixed=None, omits=False, dtype=y.dtype

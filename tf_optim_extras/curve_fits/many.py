@@ -23,6 +23,8 @@ _WORTH_COMPILING = 2 * 10**7
 _FIRST_ITERATIONS = 5
 # The fits that get a search of their own in each round.
 _SEARCHED = 3
+# After so many suspects in a row that are no aliases, the lesser ones are not checked.
+_CLEARED = 3
 # The starts that a round tries on each doubtful fit, beside the searches' results.
 _VARIANTS = 48
 # A fall of χ² by this many variances is no accident of the noise.
@@ -49,6 +51,8 @@ class ManyFits:
         self._is_settled |= curves.rows < np.sum(curves.low < curves.high, 1)
         #: The searches' results, and the unknowns that they found to be affine.
         self._pool, self._affine = np.zeros((0, self._size)), list[int]()
+        #: The lengths of J's columns where each fit's last descent has ended.
+        self._norms = np.zeros((self._count, self._size))
         self._compiled: CompiledDescent | None = None
 
     def run(self, jit_compile: Switch) -> Solutions:
@@ -65,6 +69,8 @@ class ManyFits:
         else:
             for block in self._shown(self._blocks(possible)):
                 self._descend(block, self._starts_for(block, self._pool))
+            if not self._is_open:
+                self._undo_leaps()
             self._try_again()
             self._make_alike()
         has_failed = best.status != Status.MINIMUM
@@ -156,6 +162,7 @@ class ManyFits:
         if len(fits):
             curves = self._curves.take(fits)
             ends = descent.descend(curves, starts, budget)
+            self._norms[fits] = ends.norms.T
             self._keep(fits, Solutions.of(curves, ends, self._absolute_sigma))
 
     def _left_by(
@@ -170,6 +177,7 @@ class ManyFits:
 
         def use(chunk: slice, curves: Curves, ends: Ends) -> None:
             is_left[chunk], points[chunk] = ~ends.is_clear, ends.point.T
+            self._norms[fits[chunk]] = ends.norms.T
             found = Solutions.of(curves, ends, self._absolute_sigma)
             self._keep(fits[chunk], found, ends.is_clear)
 
@@ -198,6 +206,29 @@ class ManyFits:
             start = self._starts_for(np.array([fit]), self._pool)[0]
             attempt = single.fit(self._curves.take([fit]), start, self._options)
             self._keep(np.array([fit]), attempt.solution)
+
+    def _undo_leaps(self) -> None:
+        """Do for the fits that may be at an alias what is done for a single one.
+
+        That is slow. But `leaps` ranks an unknown's aliases above its true values, so
+        the check goes down those ranks only as far as it finds any.
+        """
+        best, take, starts = self._best, self._curves.take, self._starts
+        values, leaps = best.values, np.zeros(starts.shape)
+        for block in self._blocks(np.flatnonzero(best.status == Status.MINIMUM)):
+            far = block[symmetries.has_strayed(values[block], starts[block]).any(1)]
+            at = values[far], starts[far], self._norms[far]
+            leaps[far] = symmetries.leaps(take(far), *at) if len(far) else 0
+        for ranks in leaps.T:
+            fits, cleared = np.flatnonzero(ranks), 0
+            for fit in fits[np.argsort(-ranks[fits])]:
+                own, end = take([fit]), values[fit]
+                if plain := single.without_leap(own, end, starts[fit], self._options):
+                    for table, rows in zip(best, plain.solution, strict=True):
+                        table[fit] = rows[0]
+                    leaps[fit], cleared = 0, 0
+                elif (cleared := cleared + 1) == _CLEARED:
+                    break
 
     def _try_again(self) -> None:
         """Search for the most doubtful fits, and start the others from the pool."""

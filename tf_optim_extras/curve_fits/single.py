@@ -18,7 +18,10 @@ def fit(curves: Curves, start: np.ndarray, options: FitOptions) -> Attempt:
     if is_open.any():
         first = searched(curves, start, start * np.nan, options)
     else:
-        first = _from_whole_start(curves, start, options)
+        first = finished(curves, start, options)
+        if first.solution.status[0] == Status.MINIMUM:
+            end = first.solution.values[0]
+            first = without_leap(curves, end, start, options) or first
     status = first.solution.status[0]
     is_spent = status == Status.RUNNING and options.maxfev is not None
     if is_spent or (is_open | is_fixed).all():
@@ -56,18 +59,14 @@ def searched(
     return finished(curves, findings.points[0], options)._replace(findings=findings)
 
 
-def _from_whole_start(
-    curves: Curves, start: np.ndarray, options: FitOptions
-) -> Attempt:
-    """Finish `start`, and undo any leap to an alias on the way."""
-    first = finished(curves, start, options)
-    if first.solution.status[0] != Status.MINIMUM:
-        return first
-    end = first.solution.values[0]
+def without_leap(
+    curves: Curves, end: np.ndarray, start: np.ndarray, options: FitOptions
+) -> Attempt | None:
+    """If the minimum `end` is an alias far from `start`, return the plain one."""
     if np.array_equal(plain := unaliased(curves, end, start), end):
-        return first
-    second = finished(curves, plain, options)
-    return second if second.solution.status[0] == Status.MINIMUM else first
+        return None
+    attempt = finished(curves, plain, options)
+    return attempt if attempt.solution.status[0] == Status.MINIMUM else None
 
 
 def _without_spikes(curves: Curves) -> Curves:

@@ -8,10 +8,11 @@ from tf_optim_extras.curves import affine
 from tf_optim_extras.curves.descent import descend
 from tf_optim_extras.curves.draws import variables_of
 from tf_optim_extras.curves.model import Curves, squares
-from tf_optim_extras.gauss_newton.lockstep import Ends
 
 # An alias has `_fineness` that is higher than the true frequency's by this much.
 _ALIAS = 1.5
+# The iterations that bring a phase back. An alias shifts it if 0 is not on the grid.
+_PHASE_STEPS = 12
 
 
 def plainest(
@@ -28,7 +29,7 @@ def plainest(
         trials = np.unique(np.r_[best, *_equivalents(curves, point, varies)], axis=0)
         points = np.r_[point, affine.solved(curves, trials, linear)[0]]
         ends = descend(curves, points, steps)
-        costs = _fineness(ends, spread).sum(0)
+        costs = _fineness(ends.point, ends.norms, spread).sum(0)
         # An alias may fit the noise a little better than the true frequency.
         slack = np.where(costs < costs[0] - _ALIAS, 10 / curves.rows, 1e-4)
         costs += np.where(varies, 0.7, 0.6) @ (ends.point < 0)
@@ -39,27 +40,43 @@ def plainest(
     return point[0]
 
 
-def unaliased(curves: Curves, point: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """Return `point`, or its plainest form if it has leapt to an alias.
+def leaps(
+    curves: Curves, points: np.ndarray, starts: np.ndarray, norms: np.ndarray
+) -> np.ndarray:
+    """Return the `_fineness` of each unknown that may have leapt to an alias, or 0.
 
-    An unknown that is still near its start keeps the value that the user has chosen.
+    One that is still near its start has the value that the user has chosen. Each array
+    has a row for each fit, and `norms` holds the lengths of J's columns.
     """
-    has_strayed = abs(point - start) > np.minimum(abs(start), abs(point))
-    if not has_strayed.any():
+    fineness = _fineness(points, norms, squares(curves.centred())[:, None])
+    return np.where(has_strayed(points, starts) & (fineness > _ALIAS), fineness, 0)
+
+
+def has_strayed(points: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Return whether each value is over a factor of 2 from its start."""
+    return abs(points - starts) > np.minimum(abs(starts), abs(points))
+
+
+def unaliased(curves: Curves, point: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Return `point`, or its plainest form if it has leapt to an alias."""
+    if not (is_far := has_strayed(point, start)).any():
         return point
+    spread, places = squares(curves.centred()), np.arange(len(point))
 
     def fineness(point: np.ndarray) -> np.ndarray:
-        ends = descend(curves, point[None], 0)
-        return _fineness(ends, squares(curves.centred()))[:, 0]
+        return _fineness(point, descend(curves, point[None], 0).norms[:, 0], spread)
 
     before = fineness(point)
     is_fine = before > _ALIAS
-    if not (is_fine & has_strayed).any():
+    if not (is_fine & is_far).any():
         return point
+    curves = curves.impatient(point[None])
     probes = np.clip([point, point / 2], curves.low, curves.high)
-    linear = affine.find(curves, probes, np.arange(len(point)))
-    varies = (has_strayed | ~is_fine) & ~np.isin(np.arange(len(point)), linear)
-    plain = plainest(curves, point[None], linear, varies, steps=0)
+    linear = affine.find(curves, probes, places)
+    varies = (is_far | ~is_fine) & ~np.isin(places, linear)
+    if not (is_fine & varies).any():
+        return point
+    plain = plainest(curves, point[None], linear, varies, _PHASE_STEPS)
     return plain if np.sum(before - fineness(plain)) > _ALIAS else point
 
 
@@ -94,9 +111,9 @@ def nearest(
     return points
 
 
-def _fineness(ends: Ends, spread: np.ndarray) -> np.ndarray:
+def _fineness(points: np.ndarray, norms: np.ndarray, spread: np.ndarray) -> np.ndarray:
     """Return how much the last digits of each unknown matter, as a logarithm."""
-    return np.log1p(abs(ends.norms * ends.point) / np.sqrt(100 * spread))
+    return np.log1p(abs(norms * points) / np.sqrt(100 * spread))
 
 
 def _equivalents(
